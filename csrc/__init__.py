@@ -1,0 +1,1 @@
+"""Sources of the CUDA back end."""

@@ -1,0 +1,44 @@
+// Driver calls, reached through the runtime so that nothing links to libcuda.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace pmpp {
+
+// Each throws, naming `what`, unless the status is success.
+void check(cudaError_t status, const char* what);
+void check(CUresult status, const char* what);
+
+void* driver_function(const char* name);
+
+#define PMPP_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&name)>(::pmpp::driver_function(#name))
+
+// A kernel with its launch shape, on the device that was current when it was made.
+//
+// From Hopper on, a launch may begin while the kernel before it in the stream still runs. So every
+// kernel calls `ptx::wait_for_earlier_kernels()` before it reads or writes global memory.
+class Launcher {
+ public:
+  // The kernel takes one argument, a struct. Clusters lie along the grid's x.
+  template <typename Params>
+  Launcher(void (*kernel)(Params), dim3 grid, dim3 block, int shared_bytes = 0, int cluster = 1)
+      : Launcher(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, cluster) {}
+
+  // Shrinks the grid to the blocks that the card runs at once, for a persistent kernel.
+  void limit_to_resident_clusters();
+
+  void operator()(const void* params, cudaStream_t stream) const;
+
+ private:
+  Launcher(const void* kernel, dim3 grid, dim3 block, int shared_bytes, int cluster);
+  CUlaunchConfig config(cudaStream_t stream) const;
+
+  CUfunction function_;
+  dim3 grid_, block_;
+  unsigned shared_bytes_, cluster_;
+  CUlaunchAttribute attributes_[2] = {};
+  unsigned attribute_count_ = 0;
+};
+
+}  // namespace pmpp

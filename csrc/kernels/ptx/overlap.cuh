@@ -1,0 +1,25 @@
+// Overlapping a kernel's start with the end of the one before it (programmatic dependent launch).
+#pragma once
+
+namespace pmpp::ptx {
+
+// Returns once every earlier kernel in the stream has finished and its writes are visible.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this or left, the next kernel may start and run up to its own wait.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before the wait: all writes pass through L2, so a line held there cannot go stale.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace pmpp::ptx

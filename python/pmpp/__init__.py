@@ -1,0 +1,1 @@
+"""Fast add, grayscale and matmul ops for PyTorch."""

@@ -1,0 +1,1 @@
+"""The Python side of the CUDA back end: building it and planning its launches."""

@@ -1,0 +1,64 @@
+"""A plan: the launches that serve one problem, in the text form that `csrc/bindings` reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+Value = int | float | str | torch.dtype
+Settings = Mapping[str, Value | Sequence[Value]]
+
+
+class Buffer(NamedTuple):
+    """An address: a tensor argument's name, "out" or "scratch", plus a count of bytes."""
+
+    name: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. `kernel` names a `Registration` in `csrc/kernels`, which reads `settings`."""
+
+    kernel: str
+    buffers: Sequence[Buffer]
+    settings: Settings
+
+    def line(self) -> str:
+        names, offsets = zip(*self.buffers, strict=True)
+        return _line(self.kernel, {"buffers": names, "offsets": offsets, **self.settings})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches in stream order, and the bytes of scratch memory they share."""
+
+    steps: Sequence[Step]
+    scratch: int = 0
+
+    def text(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
+        """One line for the memory a call needs, then one for each step."""
+        memory: Settings = {
+            "shape": shape,
+            "strides": strides,
+            "dtype": dtype,
+            "scratch": self.scratch,
+        }
+        return "\n".join([_line("memory", memory), *(step.line() for step in self.steps)])
+
+
+def _word(value: Value) -> str:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, float):
+        return value.hex()
+    return str(int(value)) if isinstance(value, int) else value
+
+
+def _line(head: str, settings: Settings) -> str:
+    words = [head]
+    for name, value in settings.items():
+        values = [value] if isinstance(value, Value) else value
+        words.append(f"{name}={','.join(map(_word, values))}")
+    return " ".join(words)

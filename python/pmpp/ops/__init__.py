@@ -1,0 +1,1 @@
+"""One file per op: its schema, checks and formula."""

@@ -1,0 +1,50 @@
+"""Arithmetic on sizes and strides."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+#: The widest access a thread makes, and all that a problem may know of an address.
+VECTOR_BYTES = 16
+
+
+class Axis(NamedTuple):
+    """One dimension that several operands walk together; strides are in elements."""
+
+    size: int
+    strides: tuple[int, ...]
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def misalignment(tensor: torch.Tensor) -> int:
+    """Bytes from the last vector boundary to the tensor's first element."""
+    return tensor.data_ptr() % VECTOR_BYTES
+
+
+def broadcast_strides(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of `tensor.expand(shape)`, with 0 on every dimension of size one."""
+    own = zip(tensor.shape, tensor.stride(), strict=True)
+    return (0,) * (len(shape) - tensor.dim()) + tuple(0 if n == 1 else step for n, step in own)
+
+
+def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Axis, ...]:
+    """The fewest axes that visit the same elements, the first operand's fastest axis first.
+
+    A single element gives no axes.
+    """
+    axes = [Axis(n, tuple(each[i] for each in strides)) for i, n in enumerate(shape) if n != 1]
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: axis.strides):
+        if merged and axis.strides == tuple(merged[-1].size * s for s in merged[-1].strides):
+            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+        else:
+            merged.append(axis)
+    return tuple(merged)

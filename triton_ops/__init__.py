@@ -1,0 +1,1 @@
+"""The Triton back end: kernels, launchers and their configs. It registers nothing."""
