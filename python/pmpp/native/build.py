@@ -1,0 +1,102 @@
+"""Loads the CUDA back end's library, and builds it first if neither package nor cache has it."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from pmpp import csrc
+from pmpp.native.builder import Unavailable, compiler, targets, toolkit
+from pmpp.native.builder.recipe import Recipe
+
+__all__ = ["Unavailable", "cache_folder", "library", "load"]
+
+SOURCES = Path(csrc.__file__).parent
+#: Where `setup.py` puts a library that it built ahead of time.
+PREBUILT = Path(__file__).parent / "prebuilt"
+
+# A file lock belongs to the whole process, so threads need one of their own.
+_threads = threading.RLock()
+_loaded = False
+_failure: str | None = None
+
+
+def load() -> None:
+    """Makes the library's kernels available to the dispatcher, or raises `Unavailable`.
+
+    The outcome is remembered, so a failed build is not tried again in this process. Nothing here
+    touches a stream or GPU memory, which makes it legal inside a CUDA graph capture.
+    """
+    global _loaded, _failure
+    with _threads:
+        if not _loaded and _failure is None:
+            try:
+                _open(library(Recipe.read(SOURCES, targets.for_first_use())))
+                _loaded = True
+            except Unavailable as error:
+                _failure = str(error)
+        if _failure is not None:
+            raise Unavailable(_failure)
+
+
+def library(recipe: Recipe) -> Path:
+    """The built library for `recipe`. Of processes that ask at once, one builds and the rest wait."""
+    if sys.platform != "linux":
+        raise Unavailable(f"the CUDA back end builds only on Linux, and this is {sys.platform}")
+    cache = cache_folder()
+    try:
+        return recipe.find_in(PREBUILT) or recipe.find_in(cache) or _build(recipe, cache)
+    except OSError as error:
+        raise Unavailable(
+            f"cannot build into the cache folder {cache} ({error}); "
+            "set PMPP_CACHE_DIR to a folder that you can write to"
+        ) from error
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("PMPP_CACHE_DIR") or os.path.join(base, "pmpp")
+    return Path(os.path.expanduser(folder)).absolute()
+
+
+def _build(recipe: Recipe, cache: Path) -> Path:
+    tools = toolkit.find()
+    cache.mkdir(parents=True, exist_ok=True)
+    with _threads, _file_lock(cache / f"{recipe.library_name()}.guard"):
+        if built_meanwhile := recipe.find_in(cache):
+            return built_meanwhile
+        cards = ", ".join(f"sm_{arch}" for arch in recipe.targets)
+        print(f"pmpp: building the CUDA back end for {cards}, once, into {cache}", file=sys.stderr)
+        return compiler.compile_into(cache, recipe, tools)
+
+
+@contextlib.contextmanager
+def _file_lock(path: Path) -> Iterator[None]:
+    """A lock that the system drops when its holder dies, and that no child inherits."""
+    with path.open("a") as file:
+        # On a file system without locks each process builds for itself: wasteful, but safe.
+        with contextlib.suppress(OSError):
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+        yield
+
+
+def _open(path: Path) -> None:
+    try:
+        torch.ops.load_library(str(path))
+    except OSError as error:
+        raise Unavailable(
+            f"{path} does not load ({error.__cause__ or error}); delete it to have it rebuilt"
+        ) from error
+
+
+def _forget_other_threads() -> None:
+    global _threads
+    _threads = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

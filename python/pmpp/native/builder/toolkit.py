@@ -1,0 +1,68 @@
+"""Finds a CUDA toolkit that suits the installed torch."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from . import Unavailable
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    #: The folder that holds `include` and the runtime library.
+    home: Path
+
+
+def find() -> Toolkit:
+    """The first nvcc of torch's major CUDA version. CUDA_HOME, if set, is the only place tried."""
+    wanted = torch.version.cuda
+    if wanted is None:
+        raise Unavailable(
+            f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch"
+        )
+    major = wanted.partition(".")[0]
+    faults = []
+    for nvcc in _candidates(wanted):
+        if not nvcc.is_file():
+            faults.append(f"{nvcc} does not exist")
+        elif not (release := re.search(r"release ((\d+)\.\d+)", _ask(nvcc, "--version"))):
+            faults.append(f"{nvcc} does not run")
+        elif release[2] != major:
+            faults.append(f"{nvcc} is CUDA {release[1]}")
+        else:
+            return Toolkit(nvcc, _home(nvcc))
+    raise Unavailable(
+        f"no nvcc matches torch's CUDA {wanted} ({', '.join(faults)}); "
+        f"install the CUDA {major} toolkit and point CUDA_HOME at it"
+    )
+
+
+def _candidates(version: str) -> list[Path]:
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return [Path(home, "bin", "nvcc").absolute()]
+    places = [
+        shutil.which("nvcc"),
+        "/usr/local/cuda/bin/nvcc",
+        f"/usr/local/cuda-{version}/bin/nvcc",
+    ]
+    return [Path(place).absolute() for place in dict.fromkeys(places) if place]
+
+
+def _home(nvcc: Path) -> Path:
+    """Asks nvcc itself, since the one on PATH is often a wrapper far from its toolkit."""
+    top = re.search(r"^#\$ TOP=(.+)$", _ask(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), re.M)
+    return Path(top[1]).resolve() if top else nvcc.parent.parent
+
+
+def _ask(nvcc: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run([nvcc, *arguments], capture_output=True, text=True, errors="replace")
+    except OSError:
+        return ""
+    return done.stdout + done.stderr
