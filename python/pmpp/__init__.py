@@ -1,1 +1,10 @@
-"""Fast add, grayscale and matmul ops for PyTorch."""
+"""Fast add, grayscale and matmul ops for PyTorch. Importing this defines `torch.ops.pmpp`."""
+
+from pmpp.ops.grayscale import grayscale
+from pmpp.ops.matmul import matmul
+from pmpp.ops.vadd import vadd
+from pmpp.registration.library import register_all as _register_all
+
+__all__ = ["grayscale", "matmul", "vadd"]
+
+_register_all()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from pmpp.problems.card import Card
+
 
 class Result(NamedTuple):
     """The tensor a call returns. Sizes and strides are symbolic while tracing."""
@@ -40,3 +42,6 @@ class Op:
     casts_out: bool = False
     #: Whether `describe` reads `is_neg()`; otherwise torch resolves lazy negation with a copy.
     reads_negation: bool = False
+    #: The cards on which "auto" takes the Triton back end first. It sees no sizes, so that the
+    #: choice cannot make a row's bits depend on the batch.
+    prefers_triton: Callable[[Card], bool] = lambda card: False

@@ -1,0 +1,28 @@
+"""Checks that several ops share."""
+
+from collections.abc import Collection
+
+import torch
+
+
+def common_device(name: str, **tensors: torch.Tensor | None) -> torch.device:
+    """The device that all the tensors are on. Absent ones are skipped."""
+    (first, device), *others = ((key, t.device) for key, t in tensors.items() if t is not None)
+    for argument, other in others:
+        if other != device:
+            raise ValueError(
+                f"pmpp.{name}: {first} is on {device} but {argument} is on {other}; "
+                "they must be on the same device"
+            )
+    return device
+
+
+def require_dtype(
+    name: str, argument: str, dtype: torch.dtype, supported: Collection[torch.dtype]
+) -> None:
+    """Refuses a dtype outside `supported`, and lists those."""
+    if dtype not in supported:
+        raise TypeError(
+            f"pmpp.{name}: {argument} has dtype {dtype}; "
+            f"the supported dtypes are {', '.join(map(str, supported))}"
+        )

@@ -1,0 +1,92 @@
+"""Triton launches, prepared once for each signature of a call."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pmpp.ops.spec import Result
+from pmpp.problems.card import card_of
+from pmpp.problems.geometry import VECTOR_BYTES
+from pmpp.registration.call import Call
+from pmpp.registration.overlap import span
+
+#: Signatures kept for each op: host memory against planning again.
+CAPACITY = 1024
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def signature(
+    args: Sequence[torch.Tensor | None], kwargs: Mapping[str, Any], out: torch.Tensor | None
+) -> Hashable:
+    """All that checks and problems may depend on, overlap apart. Mirrors `csrc/bindings`."""
+    key: list[Hashable] = []
+    fp32 = False
+    for t in (*args, out):
+        if t is None:
+            key.append(None)
+        else:
+            address = t.data_ptr() % VECTOR_BYTES
+            key.append((t.shape, t.stride(), t.dtype, t.device, t.is_neg(), address))
+            fp32 = fp32 or t.dtype is torch.float32
+    for name, value in kwargs.items():
+        if type(value) is float:
+            key.append((name, math.isfinite(value), abs(value) <= _FLOAT32_MAX))
+        else:
+            key.append((name, repr(value)))
+    if fp32:
+        key.append(torch._C._get_fp32_precision_getter("cuda", "matmul"))
+    return tuple(key)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A checked and planned call, less its addresses. Holds no tensor."""
+
+    result: Result
+    kernel: Callable[..., object]
+    defaults: Mapping[str, Any]
+    #: Bytes spanned by each tensor argument, and by `out`.
+    spans: tuple[int, ...]
+    out_span: int
+
+    @staticmethod
+    def prepare(call: Call, result: Result, out: torch.Tensor) -> "Launch":
+        module = importlib.import_module(f"pmpp.triton_ops.{call.op.name}")
+        prepare = functools.partial(module.prepare, call.describe(out), card_of(result.device))
+        spans = tuple(0 if t is None else span(t) for t in call.tensors.values())
+        return Launch(result, _on_device(result.device, prepare), call.options, spans, span(out))
+
+    def is_apart(self, args: Sequence[torch.Tensor | None], out: torch.Tensor) -> bool:
+        """Whether `out` lies clear of every input, which spares the exact test for overlap."""
+        start = out.data_ptr()
+        for tensor, size in zip(args, self.spans, strict=False):
+            if tensor is not None and -size < tensor.data_ptr() - start < self.out_span:
+                return False
+        return True
+
+    def __call__(
+        self, args: Sequence[torch.Tensor | None], kwargs: Mapping[str, Any], out: torch.Tensor
+    ) -> None:
+        options = {**self.defaults, **kwargs}
+        options.pop("backend", None)
+        absent = (None,) * (len(self.spans) - len(args))
+        _on_device(self.result.device, self.kernel, out, *args, *absent, **options)
+
+
+def _on_device(
+    device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls `function` with `device` current, at less cost than `torch.cuda.device`."""
+    if device.index is None:
+        return function(*args, **kwargs)
+    previous = torch.cuda._exchange_device(device.index)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch.cuda._maybe_exchange_device(previous)

@@ -1,0 +1,77 @@
+"""The schemas of an op's overloads, and which kernel serves each dispatch key."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.library import fallthrough_kernel
+
+from pmpp.ops import grayscale, matmul, vadd
+from pmpp.ops.spec import Op
+from pmpp.registration import eager, tracing
+from pmpp.registration.call import is_differentiated
+
+OPS = (vadd.OP, grayscale.OP, matmul.OP)
+
+LIBRARY = torch.library.Library("pmpp", "DEF")
+
+# A result's strides follow its inputs', so Inductor has to keep those as they were traced.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+
+# One kernel for all devices. It leaves the CUDA key empty, for `csrc/bindings` to take later.
+_ANY_DEVICE = "CompositeExplicitAutograd"
+
+# Where `.out` is rewritten: for whoever decomposes it, under `torch.func`, and ahead of autograd
+# whenever a dispatch mode or subclass is involved. Plain eager calls meet none of these keys.
+_TRACING_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode", "PythonTLSSnapshot")
+
+
+def register_all() -> None:
+    # After a graph break an op runs eagerly, and Dynamo would try to compile its Python kernel.
+    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+    kernels = eager.Kernels
+    for kernel in (kernels.default, kernels.out, kernels.into, kernels.plan, tracing.out_body):
+        eval_frame.set_code_exec_strategy(kernel.__code__, skip)
+    for op in OPS:
+        register(op)
+
+
+def register(op: Op) -> None:
+    """Defines `torch.ops.pmpp.<op>` and its private helpers."""
+    default, out, into = op.name, f"{op.name}.out", f"_{op.name}_into"
+    arguments = f'{op.tensors}, *, {op.options}, str backend="auto"'
+    # `.out` comes first: the packet tries overloads in order, and a miss costs microseconds.
+    LIBRARY.define(f"{out}({arguments}, Tensor(a!) out) -> Tensor(a!)", tags=_TAGS)
+    LIBRARY.define(f"{default}({arguments}) -> Tensor", tags=_TAGS)
+    LIBRARY.define(f"{into}({arguments}, Tensor(a!) out) -> ()", tags=_TAGS)
+
+    kernels = eager.Kernels(op)
+    for name, kernel in {default: kernels.default, out: kernels.out, into: kernels.into}.items():
+        LIBRARY.impl(name, kernel, _ANY_DEVICE)
+        if op.reads_negation:
+            LIBRARY.impl(name, fallthrough_kernel, "Negative")
+    for name in (out, into):
+        LIBRARY.impl(name, fallthrough_kernel, "Autograd")
+    LIBRARY.impl(default, partial(_refuse_gradients, op), "Autograd")
+
+    for key in _TRACING_KEYS:
+        LIBRARY.impl(out, partial(tracing.out_body, op), key)
+    torch.library.register_fake(f"pmpp::{default}", partial(tracing.fake, op), lib=LIBRARY)
+    torch.library.register_fake(f"pmpp::{into}", partial(tracing.fake_into, op), lib=LIBRARY)
+    torch.library.register_torch_dispatch(
+        f"pmpp::{default}", FunctionalTensorMode, partial(tracing.functionalize, op), lib=LIBRARY
+    )
+
+    # What `csrc/bindings` asks about a signature that it has not seen, for `_into` and otherwise.
+    for name, traced in {f"_{op.name}_plan": False, f"_{op.name}_plan_into": True}.items():
+        LIBRARY.define(f"{name}({arguments}, Tensor? out=None) -> str")
+        LIBRARY.impl(name, partial(kernels.plan, traced), _ANY_DEVICE)
+
+
+def _refuse_gradients(op: Op, /, *args: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
+    if any(tensor is not None and is_differentiated(tensor) for tensor in args):
+        raise NotImplementedError(f"pmpp.{op.name} has no derivative")
+    with torch._C._AutoDispatchBelowAutograd():
+        return getattr(torch.ops.pmpp, op.name).default(*args, **kwargs)

@@ -1,0 +1,76 @@
+"""What the overloads mean to tracers, transforms and tensor subclasses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+
+from pmpp.ops.spec import Op
+from pmpp.registration.call import Call, is_plain
+from pmpp.registration.eager import allocate
+
+
+def fake(op: Op, /, *args: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
+    return allocate(Call.bind(op, args, kwargs).check())
+
+
+def fake_into(op: Op, /, *args: torch.Tensor | None, out: torch.Tensor, **kwargs: Any) -> None:
+    Call.bind(op, args, kwargs).check(out)
+
+
+def out_body(
+    op: Op, /, *args: torch.Tensor | None, out: torch.Tensor | None, **kwargs: Any
+) -> torch.Tensor:
+    """`.out` in terms of ops that can be functionalized, which one that returns `out` cannot."""
+    call = Call.bind(op, args, kwargs)
+    default = getattr(torch.ops.pmpp, op.name).default
+    if out is None:
+        return call.through(default)
+    call.refuse_gradients(out)
+    call.check(out)
+    call.refuse_clash(out)
+    if _can_write_directly(call, out):
+        call.through(getattr(torch.ops.pmpp, f"_{op.name}_into").default, out=out)
+    else:
+        out.copy_(call.through(default))
+    return out
+
+
+def functionalize(
+    op: Op,
+    mode: FunctionalTensorMode,
+    overload: torch._ops.OpOverload,
+    types: Sequence[type],
+    args: Sequence[torch.Tensor | None],
+    kwargs: Mapping[str, Any],
+) -> torch.Tensor:
+    """Opens up `backend="torch"` for Inductor to fuse; any other back end stays one node.
+
+    PMPP_BACKEND has no say here: compiled graphs are cached on disk and outlive the process.
+    """
+    if kwargs.get("backend") != "torch":
+        return mode.__torch_dispatch__(overload, types, args, kwargs)
+    call = Call.bind(op, args, kwargs)
+    with mode:
+        return allocate(call.check()).copy_(call.formula())
+
+
+def _can_write_directly(call: Call, out: torch.Tensor) -> bool:
+    """Whether `_<op>_into` is safe. PyTorch miscompiles a custom op that writes to a view."""
+    tensors = [out, *(tensor for _, tensor in call.present())]
+    if all(map(is_plain, tensors)) and not _is_recording():
+        return True
+    if call.backend == "torch" or out.is_neg():
+        return False
+    if not all(type(t) in (FakeTensor, FunctionalTensor) or is_plain(t) for t in tensors):
+        return False
+    offset = out.storage_offset()
+    # Inference mode keeps no record of views, so functionalization keeps its own.
+    is_view = out._is_view() or getattr(out, "_inference_mode_base", None) is not None
+    return not is_view and type(offset) is int and offset == 0
+
+
+def _is_recording() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None

@@ -1,0 +1,65 @@
+"""Set-up for all tests: back ends, the `gpu` marker, Triton's interpreter and seeds."""
+
+import os
+import random
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch._functorch.config
+
+HAS_GPU = torch.cuda.is_available()
+
+# Triton reads this as it decorates a kernel, so it is set before anything imports one.
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("PMPP_BACKEND", None)
+# This cache is keyed on the graph above pmpp's registration, so it would hide a change there.
+torch._functorch.config.enable_autograd_cache = False
+
+pytest.register_assert_rewrite("support", "triton_compile")
+
+
+class Target(NamedTuple):
+    """A back end, and the device that its tensors go on."""
+
+    backend: str
+    device: str
+
+    @property
+    def interpreted(self):
+        """Whether kernels run in Triton's interpreter, which is slow and gets bf16 wrong."""
+        return self == ("triton", "cpu")
+
+
+TARGETS = [
+    pytest.param(Target("torch", "cpu"), id="torch-cpu"),
+    *([] if HAS_GPU else [pytest.param(Target("triton", "cpu"), id="triton-cpu")]),
+    pytest.param(Target("cuda", "cuda"), id="cuda-cuda", marks=pytest.mark.gpu),
+    pytest.param(Target("triton", "cuda"), id="triton-cuda", marks=pytest.mark.gpu),
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    random.seed(0)
+    torch.manual_seed(0)
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset()
