@@ -1,0 +1,107 @@
+// A thread's run of consecutive image bytes, read as aligned vectors wherever it starts.
+#pragma once
+
+#include "../ptx/overlap.cuh"
+#include "pixel.cuh"
+
+namespace pmpp::grayscale {
+
+// The addresses from the image's first element to just past its last. No load leaves them.
+struct Span {
+  const uint8_t *begin, *end;
+};
+
+// The vector at `address`, with zeros for bytes outside `span`. Few threads need it.
+template <int kWords>
+__device__ __noinline__ Vector<uint32_t, kWords> load_clipped(const uint8_t* address, Span span) {
+  Vector<uint32_t, kWords> words = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kWords; ++i) {
+    if (address + i >= span.begin && address + i < span.end) {
+      words[i / 4] |= uint32_t{address[i]} << 8 * (i % 4);
+    }
+  }
+  return words;
+}
+
+// `kVectors` vectors of `kWords` 32-bit words. A misaligned run takes one more load, and is then
+// shifted into place in registers.
+template <int kWords, int kVectors>
+class Run {
+ public:
+  __device__ __forceinline__ void locate(const void* start) {
+    skew_ = reinterpret_cast<uintptr_t>(start) % kBytes;
+    first_ = static_cast<const uint8_t*>(start) - skew_;
+  }
+
+  __device__ __forceinline__ void prefetch(Span span) const {
+    if (!inside(span)) return;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) ptx::prefetch_to_l2(first_ + v * kBytes);
+  }
+
+  __device__ __forceinline__ void load(Span span) {
+    if (__builtin_expect(inside(span), true)) {
+      const auto* vectors = reinterpret_cast<const Words*>(first_);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) put(v, vectors[v]);
+      if (skew_) put(kVectors, vectors[kVectors]);
+    } else {
+#pragma unroll
+      for (int v = 0; v <= kVectors; ++v) put(v, load_clipped<kWords>(first_ + v * kBytes, span));
+    }
+  }
+
+  // Apart from `load`, so that all of a thread's loads are in flight before it waits for one.
+  __device__ __forceinline__ void align() {
+    if (!skew_) return;
+    if constexpr (kWords > 2) skip_words<2>();
+    if constexpr (kWords > 1) skip_words<1>();
+#pragma unroll
+    for (int i = 0; i < kVectors * kWords; ++i) {
+      words_[i] = __funnelshift_r(words_[i], words_[i + 1], 8 * skew_);
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ float element(int index) const {
+    const int word = index * sizeof(T) / 4, byte = index * sizeof(T) % 4;
+    if constexpr (std::is_integral_v<T>) {
+      // One byte permute and one add: the conversion instruction cannot keep up with memory.
+      const int selector = (sizeof(T) == 1 ? 0x7440 : 0x7410 + 0x10 * byte) + byte;
+      const uint32_t biased = __byte_perm(words_[word], __float_as_uint(kIntegerBias), selector);
+      return __uint_as_float(biased) - kIntegerBias;
+    } else {
+      return convert<float>(bit_cast<T>(words_[word] >> 8 * byte));
+    }
+  }
+
+ private:
+  using Words = Vector<uint32_t, kWords>;
+  static constexpr int kBytes = sizeof(Words);
+
+  __device__ __forceinline__ bool inside(Span span) const {
+    return first_ >= span.begin && first_ + (kVectors + (skew_ != 0)) * kBytes <= span.end;
+  }
+
+  // Registers cannot be indexed at run time, so whole words move by one bit of the skew at a time.
+  template <int kBy>
+  __device__ __forceinline__ void skip_words() {
+#pragma unroll
+    for (int i = 0; i < kVectors * kWords + kBy; ++i) {
+      const uint32_t kept = words_[i], moved = words_[i + kBy];
+      words_[i] = skew_ & 4 * kBy ? moved : kept;
+    }
+  }
+
+  __device__ __forceinline__ void put(int vector, Words loaded) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words_[vector * kWords + i] = loaded[i];
+  }
+
+  const uint8_t* first_;
+  uint32_t skew_;
+  uint32_t words_[(kVectors + 1) * kWords];
+};
+
+}  // namespace pmpp::grayscale

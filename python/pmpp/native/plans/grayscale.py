@@ -1,0 +1,146 @@
+"""Plans grayscale: the rows kernel where vectors can serve, and the strided kernel elsewhere."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from pmpp.native.plan import Buffer, Plan, Settings, Step
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import VECTOR_BYTES, Axis, ceil_div
+from pmpp.problems.grayscale import GrayscaleProblem, Rows
+
+#: The dtypes of image and result that the rows kernel is compiled for.
+ROW_DTYPES = (
+    (torch.uint8, torch.uint8),
+    (torch.uint8, torch.float16),
+    (torch.uint8, torch.bfloat16),
+    (torch.uint8, torch.float32),
+    (torch.uint16, torch.uint16),
+    (torch.float16, torch.float16),
+    (torch.bfloat16, torch.bfloat16),
+    (torch.float32, torch.float32),
+)
+#: Groups or pixels in one launch: `Divider` needs every thread's index to stay under 2^31.
+LAUNCH_LIMIT = 2**31 - 2**16
+#: In narrower rows, most of what a group loads lies outside its row.
+_NARROWEST_ROW = 16
+_THREADS_PER_MULTIPROCESSOR = 2048
+
+
+@dataclass(frozen=True)
+class Config:
+    """A launch shape. Any config gives the same bits."""
+
+    #: At most 512.
+    threads: int
+    #: Vectors of `out` that a thread of the rows kernel fills: 1 or 2.
+    groups: int
+    #: Whether the first wave of blocks fetches into L2 while the kernel before still runs.
+    prefetch: bool
+
+
+def choose(problem: GrayscaleProblem, card: Card) -> Config:
+    """The default config."""
+    # A widening group loads only part of a vector per channel, so a thread takes two.
+    widens = problem.out_dtype.itemsize > problem.dtype.itemsize
+    return Config(threads=128, groups=2 if widens else 1, prefetch=card.arch >= 90)
+
+
+def plan(problem: GrayscaleProblem, card: Card, config: Config | None = None) -> Plan:
+    config = config or choose(problem, card)
+    rows = problem.rows
+    if (
+        rows is not None
+        and rows.width >= _NARROWEST_ROW
+        and (problem.dtype, problem.out_dtype) in ROW_DTYPES
+        and problem.recipe.precision == torch.float32
+        and _groups_per_row(problem, rows) * rows.total <= LAUNCH_LIMIT
+    ):
+        return Plan([_rows_step(problem, rows, card, config)])
+    return Plan([_strided_step(problem, *piece, config) for piece in _pieces(problem.axes, 0, 0)])
+
+
+def _kernel(family: str, *dtypes: torch.dtype) -> str:
+    return "_".join(["grayscale", family, *(str(d).removeprefix("torch.") for d in dtypes)])
+
+
+def _pixel_settings(problem: GrayscaleProblem) -> Settings:
+    order = (2, 1, 0) if problem.bgr else (0, 1, 2)
+    return {
+        "colour_offsets": [channel * problem.channel_stride for channel in order],
+        "weights": problem.recipe.weights,
+        "floors": problem.recipe.floor_bias is not None,
+        "floor_bias": problem.recipe.floor_bias or 0.0,
+    }
+
+
+def _groups_per_row(problem: GrayscaleProblem, rows: Rows) -> int:
+    """The most aligned vectors that one row of `out` touches."""
+    pixels = VECTOR_BYTES // problem.out_dtype.itemsize
+    # Rows start at the first row's place in a vector, plus multiples of this.
+    spacing = math.gcd(pixels, rows.lines.strides[0], rows.frames.strides[0])
+    first = problem.out_misalignment // problem.out_dtype.itemsize
+    return ceil_div(pixels - spacing + first % spacing + rows.width, pixels)
+
+
+def _rows_step(problem: GrayscaleProblem, rows: Rows, card: Card, config: Config) -> Step:
+    groups_per_row = _groups_per_row(problem, rows)
+    groups = groups_per_row * rows.total
+    groups_per_thread = 2 if problem.channels == 1 else config.groups
+    wave = card.multiprocessors * (_THREADS_PER_MULTIPROCESSOR // config.threads)
+    settings: Settings = {
+        **_pixel_settings(problem),
+        "planes": rows.planes,
+        "step": rows.step,
+        "span": problem.span,
+        "width": rows.width,
+        "lines": rows.lines.size,
+        "image_strides": (rows.lines.strides[1], rows.frames.strides[1]),
+        "out_strides": (rows.lines.strides[0], rows.frames.strides[0]),
+        "groups_per_row": groups_per_row,
+        "groups": groups,
+        "groups_per_thread": groups_per_thread,
+        "threads": config.threads,
+        "blocks": ceil_div(groups, config.threads * groups_per_thread),
+        "prefetching_blocks": wave if config.prefetch else 0,
+    }
+    kernel = _kernel("rows", problem.dtype, problem.out_dtype)
+    return Step(kernel, (Buffer("image"), Buffer("out")), settings)
+
+
+def _pieces(
+    axes: tuple[Axis, ...], out_offset: int, image_offset: int
+) -> Iterator[tuple[tuple[Axis, ...], int, int]]:
+    """Halves the slowest axis until each piece fits one launch. Offsets are in elements."""
+    if math.prod(axis.size for axis in axes) <= LAUNCH_LIMIT:
+        yield axes, out_offset, image_offset
+        return
+    size, strides = axes[-1]
+    for start, count in (0, size // 2), (size // 2, size - size // 2):
+        part = (*axes[:-1], Axis(count, strides)) if count > 1 else axes[:-1]
+        yield from _pieces(part, out_offset + start * strides[0], image_offset + start * strides[1])
+
+
+def _strided_step(
+    problem: GrayscaleProblem,
+    axes: tuple[Axis, ...],
+    out_offset: int,
+    image_offset: int,
+    config: Config,
+) -> Step:
+    settings: Settings = {
+        **_pixel_settings(problem),
+        "copies": problem.channels == 1,
+        "out_dtype": problem.out_dtype,
+        "sizes": [axis.size for axis in axes],
+        "image_strides": [axis.strides[1] for axis in axes],
+        "out_strides": [axis.strides[0] for axis in axes],
+        "threads": config.threads,
+    }
+    buffers = (
+        Buffer("image", image_offset * problem.dtype.itemsize),
+        Buffer("out", out_offset * problem.out_dtype.itemsize),
+    )
+    return Step(_kernel("strided", problem.dtype, problem.recipe.precision), buffers, settings)
