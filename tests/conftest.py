@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+from importlib.metadata import version
 from typing import NamedTuple
 
 import pytest
@@ -41,7 +42,22 @@ TARGETS = [
 ]
 
 
+def mend_interpreter():
+    """Triton 3.6 reads a run-time loop bound with `int(array)`, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+
+
 def pytest_configure(config):
+    if not HAS_GPU and version("triton").startswith("3.6."):
+        mend_interpreter()
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
 
 

@@ -1,0 +1,116 @@
+#include "signature.h"
+
+#include <ATen/Context.h>
+
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+namespace pmpp::bindings {
+namespace {
+
+constexpr uintptr_t kVectorBytes = 16;
+
+// Each entry starts with its kind and any length, so different calls never spell the same words.
+enum class Kind : uint8_t { None, Tensor, Overlap, Bool, Int, Float, Complex, Text, Floats, Ints };
+
+uint64_t head(Kind kind, uint64_t detail = 0) { return static_cast<uint64_t>(kind) | detail << 8; }
+
+uint64_t bits_of(double value) {
+  uint64_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+}  // namespace
+
+Signature::Signature(Arguments arguments, const at::Tensor* out) {
+  // Asking to write ends any copy-on-write sharing, which moves the tensor, so it comes first.
+  const Extent written = out ? add_tensor(*out, out->mutable_data_ptr()) : Extent{};
+  for (const c10::IValue& argument : arguments) {
+    const at::Tensor* tensor = tensor_in(argument);
+    if (!tensor) {
+      add_option(argument);
+    } else if (tensor != out) {
+      const Extent read = add_tensor(*tensor, tensor->const_data_ptr());
+      if (read.begin < written.end && written.begin < read.end) {
+        add(head(Kind::Overlap));
+        add(read.begin - written.begin);
+      }
+    }
+  }
+  if (has_fp32_) {
+    add(static_cast<uint64_t>(
+        at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));
+  }
+}
+
+inline void Signature::add(uint64_t word) {
+  words_.push_back(word);
+  hash_ = (hash_ ^ hash_ >> 32 ^ word) * 0x9e3779b97f4a7c15;
+}
+
+Signature::Extent Signature::add_tensor(const at::Tensor& tensor, const void* address) {
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  const c10::Device device = tensor.device();
+  const c10::ScalarType dtype = tensor.scalar_type();
+  has_fp32_ |= dtype == c10::kFloat;
+
+  uint64_t detail = sizes.size();
+  detail = detail << 8 | static_cast<uint8_t>(dtype);
+  detail = detail << 8 | static_cast<uint8_t>(device.type());
+  detail = detail << 8 | static_cast<uint8_t>(device.index());
+  detail = detail << 4 | reinterpret_cast<uintptr_t>(address) % kVectorBytes;
+  add(head(Kind::Tensor, detail << 1 | tensor.is_neg()));
+
+  int64_t elements = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    add(sizes[axis]);
+    add(strides[axis]);
+    elements += (sizes[axis] - 1) * strides[axis];
+  }
+  const auto begin = reinterpret_cast<intptr_t>(address);
+  return {begin, begin + elements * static_cast<int64_t>(tensor.itemsize())};
+}
+
+void Signature::add_option(const c10::IValue& option) {
+  if (option.isNone() || option.isTensor()) {
+    add(head(Kind::None));
+  } else if (option.isString()) {
+    add_text(option.toStringView());
+  } else if (option.isBool()) {
+    add(head(Kind::Bool, option.toBool()));
+  } else if (option.isInt()) {
+    add(head(Kind::Int));
+    add(option.toInt());
+  } else if (option.isDouble()) {
+    // The value goes to the kernel at each launch. Only what a range check can see is kept.
+    const double size = std::abs(option.toDouble());
+    add(head(Kind::Float, std::isfinite(size) + (size <= FLT_MAX)));
+  } else if (option.isDoubleList() || option.isIntList()) {
+    const auto values = option.toListRef();
+    add(head(option.isIntList() ? Kind::Ints : Kind::Floats, values.size()));
+    for (const c10::IValue& value : values) {
+      add(value.isInt() ? value.toInt() : bits_of(value.toDouble()));
+    }
+  } else {
+    TORCH_CHECK_TYPE(option.isComplexDouble(), "pmpp: cannot take an option of type ",
+                     option.tagKind());
+    add(head(Kind::Complex));
+    add(bits_of(option.toComplexDouble().real()));
+    add(bits_of(option.toComplexDouble().imag()));
+  }
+}
+
+void Signature::add_text(std::string_view text) {
+  add(head(Kind::Text, text.size()));
+  for (size_t start = 0; start < text.size(); start += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    for (const char letter : text.substr(start, sizeof word)) {
+      word = word << 8 | static_cast<uint8_t>(letter);
+    }
+    add(word);
+  }
+}
+
+}  // namespace pmpp::bindings

@@ -1,0 +1,27 @@
+// Stands in for csrc/bindings/device.cpp, so that the rest of the bindings serve CPU tensors.
+#include <c10/core/CPUAllocator.h>
+
+#include "bindings/device.h"
+#include "kernels/step.h"
+
+namespace pmpp::bindings {
+
+const c10::DispatchKey kDeviceKey = c10::DispatchKey::CPU;
+const c10::DispatchKey kDeviceAutogradKey = c10::DispatchKey::AutogradCPU;
+
+c10::Allocator* device_allocator() { return c10::GetCPUAllocator(); }
+void prepare_on(c10::DeviceIndex, c10::function_ref<void()> body) { body(); }
+void launch_on(c10::DeviceIndex, c10::function_ref<void(cudaStream_t)> body) { body(nullptr); }
+
+// out = x + scale * y over `count` floats. An absent y counts as 0; no scale means the call's.
+const Registration axpy("axpy", [](const Settings& settings) -> Step {
+  return [count = settings.integer("count"), fixed = settings.reals("scale")](const Call& call) {
+    float* const* buffers = reinterpret_cast<float* const*>(call.buffers);
+    const double scale = fixed.empty() ? call.scalar : fixed[0];
+    for (int64_t i = 0; i < count; ++i) {
+      buffers[0][i] = buffers[1][i] + (buffers[2] ? scale * buffers[2][i] : 0);
+    }
+  };
+});
+
+}  // namespace pmpp::bindings
