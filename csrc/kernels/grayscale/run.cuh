@@ -11,15 +11,14 @@ struct Span {
   const uint8_t *begin, *end;
 };
 
-// The vector at `address`, with zeros for bytes outside `span`. Few threads need it.
+// The vector at `address`, with zeros outside bytes `begin` to `end`. Few threads need it.
 template <int kWords>
-__device__ __noinline__ Vector<uint32_t, kWords> load_clipped(const uint8_t* address, Span span) {
+__device__ __noinline__ Vector<uint32_t, kWords> load_clipped(const uint8_t* address, int begin,
+                                                              int end) {
   Vector<uint32_t, kWords> words = {};
 #pragma unroll
   for (int i = 0; i < 4 * kWords; ++i) {
-    if (address + i >= span.begin && address + i < span.end) {
-      words[i / 4] |= uint32_t{address[i]} << 8 * (i % 4);
-    }
+    if (i >= begin && i < end) words[i / 4] |= uint32_t{address[i]} << 8 * (i % 4);
   }
   return words;
 }
@@ -47,8 +46,11 @@ class Run {
       for (int v = 0; v < kVectors; ++v) put(v, vectors[v]);
       if (skew_) put(kVectors, vectors[kVectors]);
     } else {
+      const int begin = place_of(span.begin), end = place_of(span.end);
 #pragma unroll
-      for (int v = 0; v <= kVectors; ++v) put(v, load_clipped<kWords>(first_ + v * kBytes, span));
+      for (int v = 0; v <= kVectors; ++v) {
+        put(v, load_clipped<kWords>(first_ + v * kBytes, begin - v * kBytes, end - v * kBytes));
+      }
     }
   }
 
@@ -82,6 +84,12 @@ class Run {
 
   __device__ __forceinline__ bool inside(Span span) const {
     return first_ >= span.begin && first_ + (kVectors + (skew_ != 0)) * kBytes <= span.end;
+  }
+
+  // Where `address` lies among the bytes that `load` may read, or the nearer end of them.
+  __device__ __forceinline__ int place_of(const uint8_t* address) const {
+    const int64_t place = address - first_;
+    return place < 0 ? 0 : place < sizeof(words_) ? place : sizeof(words_);
   }
 
   // Registers cannot be indexed at run time, so whole words move by one bit of the skew at a time.

@@ -152,7 +152,8 @@ def _weighted_sum(colours: Sequence[torch.Tensor], recipe: Recipe) -> torch.Tens
     grey = colours[0].to(recipe.precision) * recipe.weights[0]
     for colour, weight in zip(colours[1:], recipe.weights[1:], strict=True):
         if colour.is_floating_point():
-            grey = torch.add(grey, colour.to(recipe.precision), alpha=weight)
+            # Contiguous, because torch's CPU loop for an expanded operand does not fuse.
+            grey = torch.add(grey, colour.to(recipe.precision).contiguous(), alpha=weight)
         else:
             # Whether `add` fuses its product depends on the processor and the compiler, and one
             # bit can move an integer level. In fp64 the product is exact, as it is in an fma.
