@@ -1,0 +1,88 @@
+// The forms in which operands reach the tensor cores.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cfloat>
+#include <cstdint>
+
+namespace pmpp::matmul {
+
+// Tiles step through K in slabs of one swizzled row of shared memory.
+constexpr int kSlabBytes = 128;
+
+struct Float16 {
+  using Element = __half;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kNarrow = true;  // `out`, `bias` and `residual` may be 16-bit
+
+  static __device__ __forceinline__ uint32_t pack(float low, float high) {
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    return uint32_t{pair.y} << 16 | pair.x;
+  }
+  static __device__ __forceinline__ float2 unpack(uint32_t pair) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+};
+
+struct BFloat16 {
+  using Element = __nv_bfloat16;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kNarrow = true;
+
+  static __device__ __forceinline__ uint32_t pack(float low, float high) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return uint32_t{pair.y} << 16 | pair.x;
+  }
+  static __device__ __forceinline__ float2 unpack(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+};
+
+struct TFloat32 {
+  using Element = float;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kNarrow = false;
+};
+
+// fp32 as three bf16 planes: x = p0 + p1 / 2^8 + p2 / 2^16, exactly, subnormals included.
+struct SplitFloat32 {
+  using Element = __nv_bfloat16;
+  static constexpr int kPlanes = 3;
+  static constexpr bool kNarrow = false;
+  static constexpr float kPlaneScale = 256.f;
+
+  // The bits of the next plane's share of `x`, which becomes what is left for the plane after.
+  static __device__ __forceinline__ uint32_t peel(float& x) {
+    const uint32_t truncated = __float_as_uint(x) & 0xffff0000;
+    uint32_t piece = BFloat16::pack(0.f, x);
+    if (isinf(__uint_as_float(piece))) piece = truncated;
+    // A first plane of zero would turn inf * x into NaN, so round away from it.
+    if (x != 0.f && __uint_as_float(piece) == 0.f) piece |= 0x10000;
+    x = isfinite(x) ? __fmul_rn(__fsub_rn(x, __uint_as_float(piece)), kPlaneScale) : 0.f;
+    return piece >> 16;
+  }
+
+  // Adds one slab's product to `total`. `multiply(order)` adds to `part` the products of plane i
+  // of a and plane j of b with i + j = order; those past order 2 are below fp32's last bit.
+  // Tensor cores truncate as they add, so small terms go first and the total stays out of them.
+  template <int kCount, typename Multiply>
+  static __device__ __forceinline__ void add_slab(float (&total)[kCount], float (&part)[kCount],
+                                                  Multiply multiply) {
+#pragma unroll
+    for (float& x : part) x = 0.f;
+    multiply(2);
+#pragma unroll
+    for (float& x : part) x = __fmul_rn(x, 1 / kPlaneScale);
+    multiply(1);
+    // An infinite operand leaves NaN or either infinity here; the leading product alone decides.
+#pragma unroll
+    for (float& x : part) x = isfinite(x) ? __fmul_rn(x, 1 / kPlaneScale) : 0.f;
+    multiply(0);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total[i] = __fadd_rn(total[i], part[i]);
+  }
+};
+
+}  // namespace pmpp::matmul

@@ -1,0 +1,56 @@
+// The Hopper matmul: persistent blocks of one or two consumer warpgroups and two producer warps.
+#pragma once
+
+#include "consumer.cuh"
+#include "launch.cuh"
+#include "producer.cuh"
+
+namespace pmpp::matmul::hopper {
+
+// 2 × 232 + 40 registers for each of 128 threads fill the register file.
+constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
+
+template <typename Shape>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Params params) {
+  // Swizzles repeat every 1024 bytes of the address.
+  extern __shared__ __align__(1024) char shared[];
+  // The shuffle tells the compiler that roles are uniform across a warp.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), producer = warp - 4 * params.consumers;
+  const Ring ring{params, static_cast<uint32_t>(__cvta_generic_to_shared(shared))};
+
+  if (threadIdx.x < params.stages) {
+    const Ring mine{params, ring.shared, static_cast<int>(threadIdx.x)};
+    ptx::barrier_init(mine.full(), 2);
+    ptx::barrier_init(mine.empty(),
+                      (4 * params.consumers >> params.alternate) * params.cluster_size);
+    ptx::publish_barriers();
+  }
+  if (warp >= 1 && warp <= 2 + (params.store == Store::kTma) && ptx::elect_one()) {
+    ptx::prefetch_tensor_map(params.maps[warp - 1]);
+  }
+  __syncthreads();
+  if (params.cluster_size > 1) ptx::cluster_sync();
+  ptx::let_next_kernel_start();
+
+  if (producer >= 0) {
+    if constexpr (Shape::kTakesRegisters) ptx::give_registers<kProducerRegisters>();
+    if (producer < 2 && ptx::elect_one()) Producer<Shape>(params, producer).run(ring);
+  } else {
+    if constexpr (Shape::kTakesRegisters) ptx::take_registers<kConsumerRegisters>();
+    Consumer<Shape>(params, ring, shared, warp).run();
+  }
+}
+
+// Makes a shape available to plans as matmul_hopper_<format>_<rows>x<columns>.
+template <typename Format, int kStack, int kWidth, int kSlabs = Format::kPlanes>
+Registration offer(const std::string& format) {
+  using S = Shape<Format, kStack, kWidth, kSlabs>;
+  const auto size = std::to_string(64 * kStack) + "x" + std::to_string(kWidth) + "x" +
+                    std::to_string(S::kStageDepth);
+  return {"matmul_hopper_" + format + "_" + size, [](const Settings& settings) {
+            // Registers are traded by whole warpgroups.
+            return prepare(settings, kernel<S>, S::kTakesRegisters ? kWarpgroup : 64);
+          }};
+}
+
+}  // namespace pmpp::matmul::hopper

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "params.cuh"
+
+namespace pmpp::matmul::hopper {
+
+// The step that launches `kernel` on the buffers a, b, out, bias and residual.
+Step prepare(const Settings& settings, void (*kernel)(Params), int producer_threads);
+
+}  // namespace pmpp::matmul::hopper

@@ -1,0 +1,58 @@
+// The ring of stages between producers and consumers, and a block's walk over its tiles.
+#pragma once
+
+#include "../../ptx/barrier.cuh"
+#include "params.cuh"
+
+namespace pmpp::matmul::hopper {
+
+// A position in the ring. A stage's `full` barrier completes when its copies have landed, and its
+// `empty` barrier when every consumer warp in the cluster has read it.
+struct Ring {
+  const Params& params;
+  uint32_t shared;
+  int stage = 0;
+  uint32_t lap = 0;  // parity
+
+  __device__ __forceinline__ uint32_t data() const { return shared + stage * params.stage_bytes; }
+  __device__ __forceinline__ uint32_t full() const {
+    return shared + params.barrier_offset + 16 * stage;
+  }
+  __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
+
+  __device__ __forceinline__ void wait_until_full() const { ptx::barrier_wait(full(), lap); }
+  __device__ __forceinline__ void wait_until_empty() const { ptx::barrier_wait(empty(), lap ^ 1); }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == params.stages) stage = 0, lap ^= 1;
+  }
+
+  __device__ __forceinline__ void skip(uint32_t steps) {
+    steps += stage;
+    stage = steps % params.stages;
+    lap ^= steps / params.stages % 2;
+  }
+};
+
+// The grid is persistent: each cluster takes every `stride`-th item of the schedule.
+struct Walk {
+  uint32_t first, stride;
+  int down, across;  // this block's position in its cluster
+
+  // Cluster sizes are powers of two.
+  __device__ __forceinline__ explicit Walk(const Params& params) {
+    const int shift = __ffs(params.cluster_size) - 1, rank = blockIdx.x & (params.cluster_size - 1);
+    first = blockIdx.x >> shift, stride = gridDim.x >> shift;
+    down = rank & (params.cluster_rows - 1), across = rank >> (__ffs(params.cluster_rows) - 1);
+  }
+
+  template <typename Shape>
+  __device__ __forceinline__ Place tile(const Params& params, uint32_t item) const {
+    Place corner = params.schedule[item];
+    corner.row += down * params.tile_rows;
+    corner.column += across * Shape::kWidth;
+    return corner;
+  }
+};
+
+}  // namespace pmpp::matmul::hopper

@@ -1,0 +1,98 @@
+// The producer: one thread for each operand keeps the ring filled through TMA.
+#pragma once
+
+#include "../../ptx/tma.cuh"
+#include "pipeline.cuh"
+
+namespace pmpp::matmul::hopper {
+
+template <typename Shape>
+class Producer {
+ public:
+  // `operand` is 0 for a and 1 for b.
+  __device__ __forceinline__ Producer(const Params& params, int operand)
+      : params_(params),
+        map_(params.maps[operand]),
+        feed_(params.feeds[operand]),
+        walk_(params),
+        is_b_(operand) {
+    // Blocks in one row of the cluster share a, and those in one column share b. A share is a run
+    // of shared-memory rows: tile rows, or positions along K if the operand is transposed.
+    const int share = is_b_ ? walk_.down : walk_.across, shift = __ffs(feed_.sharers) - 1;
+    const int rows = feed_.transposed ? Shape::kSlabDepth : feed_.slab_bytes / kSlabBytes;
+    const int row_bytes = feed_.transposed ? feed_.panel * 2 : kSlabBytes;
+    box_stride_ = rows * row_bytes;
+    share_start_ = share * (rows >> shift);
+    share_offset_ = feed_.offset + share_start_ * row_bytes;
+    const int first = is_b_ ? walk_.across * params.cluster_rows : walk_.down;
+#pragma unroll 1
+    for (int i = 0; i < feed_.sharers; ++i) {
+      receivers_ |= 1 << (first + i * (is_b_ ? 1 : params.cluster_rows));
+    }
+  }
+
+  __device__ __forceinline__ void run(Ring ring) const {
+    const uint64_t policy = ptx::cache_policy(feed_.evict_first);
+    Place tile = walk_.tile<Shape>(params_, walk_.first);
+#pragma unroll 1
+    for (int step = 0; step < feed_.prefetch; ++step) {
+      for_each_box(tile, step, [&](int, ptx::Corner at) { ptx::tma_prefetch_to_l2(map_, at); });
+    }
+    ptx::wait_for_earlier_kernels();
+
+    for (uint32_t item = walk_.first;;) {
+#pragma unroll 1
+      for (int step = 0; step < params_.k_steps; ++step, ring.advance()) {
+        ring.wait_until_empty();
+        ptx::barrier_expect(ring.full(), Shape::kSlabs * feed_.slab_bytes);
+        for_each_box(tile, step, [&](int offset, ptx::Corner at) {
+          if (feed_.sharers > 1) {
+            ptx::tma_multicast(ring.data() + offset, map_, at, ring.full(), receivers_, policy);
+          } else {
+            ptx::tma_load(ring.data() + offset, map_, at, ring.full(), policy);
+          }
+        });
+      }
+      if ((item += walk_.stride) >= params_.schedule.count) break;
+      tile = walk_.tile<Shape>(params_, item);
+    }
+
+    // The block must outlive the last arrival that another block makes on its barriers.
+    if (params_.cluster_size == 1) return;
+#pragma unroll 1
+    for (int i = 0; i < params_.stages; ++i, ring.advance()) ring.wait_until_empty();
+  }
+
+ private:
+  // Calls `copy(offset in the stage, corner)` for this block's share of one stage.
+  template <typename Copy>
+  __device__ __forceinline__ void for_each_box(const Place& tile, int step, Copy copy) const {
+    constexpr bool kPlanar = Shape::Format::kPlanes > 1;
+    const int row = is_b_ ? tile.column : tile.row;
+    const int inner = tile.inner * feed_.inner;
+    const int outer = tile.outer * feed_.outer * Shape::Format::kPlanes;
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+      const int k = tile.outer * params_.split_depth + step * Shape::kStageDepth +
+                    (kPlanar ? 0 : slab * Shape::kSlabDepth);
+      ptx::Corner at = {feed_.transposed ? row : k, (feed_.transposed ? k : row) + share_start_,
+                        inner, outer + (kPlanar ? slab : 0)};
+      int offset = share_offset_ + slab * feed_.slab_bytes, box = 0;
+#pragma unroll 1
+      do {
+        copy(offset, at);
+        offset += box_stride_, at.x += feed_.panel;
+      } while (++box < feed_.boxes);
+    }
+  }
+
+  const Params& params_;
+  const CUtensorMap& map_;
+  const Feed feed_;
+  const Walk walk_;
+  const bool is_b_;
+  int box_stride_, share_start_, share_offset_;
+  uint16_t receivers_ = 0;
+};
+
+}  // namespace pmpp::matmul::hopper

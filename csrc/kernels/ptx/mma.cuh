@@ -1,0 +1,69 @@
+// Warp-level tensor core products, and the copies that feed them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace pmpp::ptx {
+
+// d (16×8) += a (16×16) b (16×8)
+template <typename Element>
+__device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define PMPP_MMA(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<Element, __half>) {
+    PMPP_MMA("f16");
+  } else {
+    PMPP_MMA("bf16");
+  }
+#undef PMPP_MMA
+}
+
+// Four 8×8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool kTranspose>
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
+#define PMPP_LDMATRIX(option)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
+               : "r"(row)                                                                   \
+               : "memory")
+  if constexpr (kTranspose) {
+    PMPP_LDMATRIX(".trans");
+  } else {
+    PMPP_LDMATRIX("");
+  }
+#undef PMPP_LDMATRIX
+}
+
+// The reverse of `load_matrices`, from Hopper on. `enabled` is the same across the warp.
+__device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t* from, bool enabled) {
+  asm volatile(
+      "{\n.reg .pred on;\nsetp.ne.u32 on, %5, 0;\n"
+      "@on stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};\n}" ::"r"(row),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(uint32_t{enabled})
+      : "memory");
+}
+
+// Starts a copy of 16 bytes, of which the first `bytes` are read and the rest are zeros.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_commit() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Returns once all but the newest `kPending` of this thread's committed groups have landed.
+template <int kPending>
+__device__ __forceinline__ void copy_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace pmpp::ptx

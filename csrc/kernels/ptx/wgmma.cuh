@@ -1,0 +1,136 @@
+// Hopper's asynchronous products, each issued by a warpgroup of four warps (sm_90a).
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace pmpp::ptx {
+
+// A matrix in shared memory, swizzled in rows of `row_bytes`. Groups of eight rows follow each
+// other; a matrix whose rows run along M or N continues `panel_bytes` further on.
+__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t row_bytes,
+                                                      uint32_t panel_bytes) {
+  const uint32_t swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  const uint32_t low = (address & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16;
+  const uint32_t high = (8 * row_bytes) >> 4 | swizzle << 30;
+  return uint64_t{high} << 32 | low;
+}
+
+// The same matrix, `bytes` further on. Nothing carries out of the address field.
+__device__ __forceinline__ uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
+  return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
+}
+
+// Comes before the first product of a group.
+__device__ __forceinline__ void wgmma_begin() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Returns once all but the newest `kPending` groups are complete.
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving a use of `values` across this point, such as above a wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+// Warpgroups trade registers: each thread of this one now has `kCount`.
+template <int kCount>
+__device__ __forceinline__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// The instruction lists its accumulators one by one. The descriptors and the flag come first, as
+// operands %0 to %2, so that each width's list extends the one before it.
+// clang-format off
+#define PMPP_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
+#define PMPP_NAMES_32 PMPP_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define PMPP_NAMES_48 PMPP_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define PMPP_NAMES_64 PMPP_NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define PMPP_NAMES_80 PMPP_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
+#define PMPP_NAMES_96 PMPP_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
+#define PMPP_NAMES_112 PMPP_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define PMPP_NAMES_128 PMPP_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define PMPP_NAMES_144 PMPP_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
+#define PMPP_NAMES_160 PMPP_NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define PMPP_NAMES_176 PMPP_NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
+#define PMPP_NAMES_192 PMPP_NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define PMPP_NAMES_208 PMPP_NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
+#define PMPP_NAMES_224 PMPP_NAMES_208 ", %107, %108, %109, %110, %111, %112, %113, %114"
+#define PMPP_NAMES_240 PMPP_NAMES_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
+#define PMPP_NAMES_256 PMPP_NAMES_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
+#define PMPP_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                      "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define PMPP_VALUES_16 PMPP_EIGHT(0)
+#define PMPP_VALUES_32 PMPP_VALUES_16, PMPP_EIGHT(8)
+#define PMPP_VALUES_48 PMPP_VALUES_32, PMPP_EIGHT(16)
+#define PMPP_VALUES_64 PMPP_VALUES_48, PMPP_EIGHT(24)
+#define PMPP_VALUES_80 PMPP_VALUES_64, PMPP_EIGHT(32)
+#define PMPP_VALUES_96 PMPP_VALUES_80, PMPP_EIGHT(40)
+#define PMPP_VALUES_112 PMPP_VALUES_96, PMPP_EIGHT(48)
+#define PMPP_VALUES_128 PMPP_VALUES_112, PMPP_EIGHT(56)
+#define PMPP_VALUES_144 PMPP_VALUES_128, PMPP_EIGHT(64)
+#define PMPP_VALUES_160 PMPP_VALUES_144, PMPP_EIGHT(72)
+#define PMPP_VALUES_176 PMPP_VALUES_160, PMPP_EIGHT(80)
+#define PMPP_VALUES_192 PMPP_VALUES_176, PMPP_EIGHT(88)
+#define PMPP_VALUES_208 PMPP_VALUES_192, PMPP_EIGHT(96)
+#define PMPP_VALUES_224 PMPP_VALUES_208, PMPP_EIGHT(104)
+#define PMPP_VALUES_240 PMPP_VALUES_224, PMPP_EIGHT(112)
+#define PMPP_VALUES_256 PMPP_VALUES_240, PMPP_EIGHT(120)
+
+#define PMPP_ISSUE(n, shape_and_types, transposes)                                  \
+  asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %2, 0;\n"                    \
+               "wgmma.mma_async.sync.aligned.m64n" #n shape_and_types               \
+               " {" PMPP_NAMES_##n "}, %0, %1, keep, 1, 1" transposes ";\n}"        \
+               : "+l"(a), "+l"(b), "+r"(accumulate), PMPP_VALUES_##n)
+
+#define PMPP_ISSUE_16_BIT(n, shape_and_types)                                       \
+  if constexpr (kTransposeA && kTransposeB) PMPP_ISSUE(n, shape_and_types, ", 1, 1"); \
+  else if constexpr (kTransposeA) PMPP_ISSUE(n, shape_and_types, ", 1, 0");         \
+  else if constexpr (kTransposeB) PMPP_ISSUE(n, shape_and_types, ", 0, 1");         \
+  else PMPP_ISSUE(n, shape_and_types, ", 0, 0")
+
+// d (64×n) = a b, or += with `accumulate`, over 32 bytes of K. A transposed operand has rows that
+// run along M or N, not K; TF32 operands cannot be.
+#define PMPP_DEFINE_WGMMA(n)                                                        \
+  template <typename Element, bool kTransposeA, bool kTransposeB>                   \
+  __device__ __forceinline__ void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b,  \
+                                        uint32_t accumulate) {                      \
+    if constexpr (std::is_same_v<Element, __half>) {                                \
+      PMPP_ISSUE_16_BIT(n, "k16.f32.f16.f16");                                      \
+    } else if constexpr (std::is_same_v<Element, __nv_bfloat16>) {                  \
+      PMPP_ISSUE_16_BIT(n, "k16.f32.bf16.bf16");                                    \
+    } else {                                                                        \
+      PMPP_ISSUE(n, "k8.f32.tf32.tf32", "");                                        \
+    }                                                                               \
+  }
+
+PMPP_DEFINE_WGMMA(16)
+PMPP_DEFINE_WGMMA(32)
+PMPP_DEFINE_WGMMA(64)
+PMPP_DEFINE_WGMMA(96)
+PMPP_DEFINE_WGMMA(128)
+PMPP_DEFINE_WGMMA(160)
+PMPP_DEFINE_WGMMA(192)
+PMPP_DEFINE_WGMMA(224)
+PMPP_DEFINE_WGMMA(256)
+// clang-format on
+
+}  // namespace pmpp::ptx

@@ -1,0 +1,74 @@
+"""The CUDA plan for a matmul: pack what must be packed, multiply, and add up a split K."""
+
+from dataclasses import replace
+
+from pmpp.native.plan import Plan, Step
+from pmpp.native.plans.matmul import ampere, hopper, tiles
+from pmpp.native.plans.matmul.operands import Scratch, operand_format, readable
+from pmpp.native.plans.matmul.product import Product, View, products
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import ceil_div, round_up
+from pmpp.problems.matmul import MatmulProblem
+
+Tiling = hopper.Tiling | ampere.Tiling
+
+#: The tile of a block in reduce.cu.
+REDUCE_TILE = (16, 16)
+
+
+def plan(problem: MatmulProblem, card: Card, tiling: Tiling | None = None) -> Plan:
+    """The launches for `problem`, with `tiling` in place of the planner's own choice if given."""
+    on_hopper = card.arch == 90 if tiling is None else isinstance(tiling, hopper.Tiling)
+    form = operand_format(problem.a.dtype, problem.tf32 and on_hopper)
+    choose = tiles.choose if on_hopper else ampere.choose
+    steps: list[Step] = []
+    scratch_bytes = 0
+    for product in products(problem):
+        if product.k == 0:
+            steps.append(_reduce(product, product.out, 0))
+            continue
+        # Each product is done before the next begins, so they use the same memory.
+        scratch = Scratch()
+        a, packs_a = readable(product.a, product.m, product, form, scratch)
+        b, packs_b = readable(product.b, product.n, product, form, scratch)
+        product = replace(product, a=a, b=b)
+        # The parts of a split K take the place of the outer batch dimension.
+        may_split = not problem.batch_invariant and product.batch[1] == 1
+        chosen = tiling or choose(product, form, card, may_split)
+        steps += [*packs_a, *packs_b, *_multiply(product, form, chosen, card, scratch)]
+        scratch_bytes = max(scratch_bytes, scratch.bytes)
+    return Plan(steps, scratch_bytes)
+
+
+def _multiply(
+    product: Product, form: str, tiling: Tiling, card: Card, scratch: Scratch
+) -> list[Step]:
+    def launch(product: Product, split_depth: int) -> Step:
+        if isinstance(tiling, ampere.Tiling):
+            return ampere.step(product, form, tiling, split_depth)
+        return hopper.step(product, form, tiling, split_depth, card)
+
+    if tiling.splits == 1:
+        return [launch(product, 0)]
+    depth = round_up(ceil_div(product.k, tiling.splits), tiling.depth)
+    count, pitch = ceil_div(product.k, depth), 4 * round_up(product.n, 2)
+    matrix = product.m * pitch
+    part = product.batch[0] * matrix
+    parts = View(scratch.take(count * part), 4, pitch, 4, inner=matrix, outer=part)
+    partial = replace(
+        product,
+        batch=(product.batch[0], count),
+        out=parts,
+        bias=None,
+        residual=None,
+        activation=None,
+    )
+    return [launch(partial, depth), _reduce(product, parts, count)]
+
+
+def _reduce(product: Product, parts: View, count: int) -> Step:
+    return Step(
+        f"matmul_reduce_{str(product.dtype).removeprefix('torch.')}",
+        [parts.buffer, *product.epilogue_buffers()],
+        {**product.settings(REDUCE_TILE), "parts": parts.strided(product.n), "count": count},
+    )

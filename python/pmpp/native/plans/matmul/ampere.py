@@ -1,0 +1,54 @@
+"""Launches of the mma.sync kernel, for cards from sm_80 on."""
+
+from typing import NamedTuple
+
+from pmpp.native.plan import Step
+from pmpp.native.plans.matmul.operands import is_transposed
+from pmpp.native.plans.matmul.product import Product, View
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import ceil_div
+
+DEPTH = 64
+#: Tile rows that go across together: more reuse of `b` in L2 against more of `a` to keep there.
+BAND = 8
+#: A shorter run of K for each part spends more on partial sums than it gains in blocks.
+MIN_SPLIT_STEPS = 8
+
+
+class Tiling(NamedTuple):
+    side: int
+    splits: int = 1
+
+    @property
+    def depth(self) -> int:
+        return DEPTH
+
+
+def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
+    """The large tile once it fills the card."""
+
+    def tiles(side: int) -> int:
+        return ceil_div(product.m, side) * ceil_div(product.n, side) * product.count
+
+    if form != "split" and product.m > 64 and tiles(128) >= card.multiprocessors:
+        return Tiling(128)
+    splits = min(card.multiprocessors // tiles(64), product.k // (MIN_SPLIT_STEPS * DEPTH))
+    return Tiling(64, max(splits, 1) if may_split else 1)
+
+
+def step(product: Product, form: str, tiling: Tiling, split_depth: int) -> Step:
+    def operand(view: View, rows: int) -> tuple[int, ...]:
+        transposed = is_transposed(view, product.k)
+        pitch = view.column if transposed else view.row
+        return (rows, transposed, pitch, view.inner, view.plane, view.outer)
+
+    settings = {
+        **product.settings((tiling.side, tiling.side), BAND),
+        "a": operand(product.a, product.m),
+        "b": operand(product.b, product.n),
+        "k": product.k,
+        "k_steps": ceil_div(split_depth or product.k, DEPTH),
+        "split_depth": split_depth,
+    }
+    buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
+    return Step(f"matmul_ampere_{form}_{tiling.side}", buffers, settings)

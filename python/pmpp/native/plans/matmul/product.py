@@ -1,0 +1,183 @@
+"""A matmul problem as the CUDA kernels take it: byte strides and two batch dimensions."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from pmpp.native.plan import Buffer, Settings
+from pmpp.problems.geometry import VECTOR_BYTES, ceil_div
+from pmpp.problems.matmul import MatmulProblem, Matrices
+
+#: In the order of `Activation` in activation.cuh.
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+#: Kernels count rows, columns and tiles in 31 bits, with room to step past the end.
+MAX_EXTENT = 1 << 30
+MAX_DEPTH = (1 << 31) - (1 << 16)
+
+
+class View(NamedTuple):
+    """Matrices in a buffer. Strides are in bytes, and 0 where broadcast or of size one."""
+
+    buffer: Buffer
+    itemsize: int
+    row: int
+    column: int
+    inner: int = 0
+    outer: int = 0
+    misalignment: int = 0
+    #: From one plane of a split fp32 operand to the next.
+    plane: int = 0
+
+    def transposed(self) -> "View":
+        return self._replace(row=self.column, column=self.row)
+
+    def moved(self, offset: int) -> "View":
+        return self._replace(
+            buffer=Buffer(self.buffer.name, self.buffer.offset + offset),
+            misalignment=(self.misalignment + offset) % VECTOR_BYTES,
+        )
+
+    def has_aligned_rows(self, columns: int, alignment: int) -> bool:
+        """Whether every row is contiguous and starts on a multiple of `alignment` bytes."""
+        contiguous = columns == 1 or self.column == self.itemsize
+        starts = math.gcd(self.misalignment, self.row, self.inner, self.outer)
+        return contiguous and starts % alignment == 0
+
+    def strided(self, columns: int) -> tuple[int, ...]:
+        """The fields of a `Strided` in strided.cuh."""
+        paired = columns % 2 == 0 and self.has_aligned_rows(columns, 2 * self.itemsize)
+        return (self.row, self.column, self.inner, self.outer, self.itemsize, paired)
+
+
+@dataclass(frozen=True)
+class Product:
+    """What one launch computes. Both operands have K along their columns: `b` is N×K."""
+
+    m: int
+    n: int
+    k: int
+    #: Inner, outer.
+    batch: tuple[int, int]
+    dtype: torch.dtype
+    a: View
+    b: View
+    out: View
+    bias: View | None = None
+    residual: View | None = None
+    activation: str | None = None
+
+    @property
+    def count(self) -> int:
+        return self.batch[0] * self.batch[1]
+
+    @property
+    def fused(self) -> bool:
+        return any(part is not None for part in (self.bias, self.residual, self.activation))
+
+    def epilogue_buffers(self) -> list[Buffer]:
+        """Out, bias and residual. The kernel ignores the address of one that is absent."""
+        return [(view or self.out).buffer for view in (self.out, self.bias, self.residual)]
+
+    def settings(self, tile: tuple[int, int], band: int = 1) -> Settings:
+        """What `Schedule` and `Epilogue` read."""
+        views = {"out": self.out, "bias": self.bias, "residual": self.residual}
+        return {
+            "m": self.m,
+            "n": self.n,
+            "batch": self.batch,
+            "tile": tile,
+            "band": min(band, ceil_div(self.m, tile[0])),
+            "activation": ACTIVATIONS.index(self.activation),
+            **{name: view.strided(self.n) if view else (0,) * 6 for name, view in views.items()},
+        }
+
+
+def products(problem: MatmulProblem) -> Iterator[Product]:
+    """The launches' worth of work in `problem`; one, but for three or more batch dimensions."""
+    if problem.k > MAX_DEPTH:
+        raise ValueError(
+            f"pmpp.matmul: the CUDA back end sums at most {MAX_DEPTH} terms, "
+            f"but a and b have an inner size of {problem.k}"
+        )
+    sizes = (*problem.batch, 1, 1)
+    by_size = sorted(range(len(sizes)), key=lambda axis: -sizes[axis])
+    (inner, outer), looped = sorted(by_size[:2]), by_size[2:]
+
+    def view(name: str, index: tuple[int, ...]) -> View:
+        matrices: Matrices = getattr(problem, name)
+        size = matrices.dtype.itemsize
+        steps = [size * stride for stride in (*matrices.batch_strides, 0, 0)]
+        row, column = size * matrices.row_stride, size * matrices.column_stride
+        whole = View(
+            Buffer(name), size, row, column, steps[inner], steps[outer], matrices.misalignment
+        )
+        return whole.moved(sum(i * steps[axis] for i, axis in zip(index, looped, strict=True)))
+
+    for index in itertools.product(*(range(sizes[axis]) for axis in looped)):
+        product = Product(
+            m=problem.m,
+            n=problem.n,
+            k=problem.k,
+            batch=(sizes[inner], sizes[outer]),
+            dtype=problem.a.dtype,
+            a=view("a", index),
+            b=view("b", index).transposed(),
+            out=view("out", index),
+            bias=problem.bias and view("bias", index),
+            residual=problem.residual and view("residual", index),
+            activation=problem.activation,
+        )
+        yield from _within_limits(_along_rows(product))
+
+
+def _along_rows(product: Product) -> Product:
+    """Kernels write along rows, so a column-major `out` is computed as its own transpose."""
+    out = product.out
+    if out.row != out.itemsize or out.column == out.itemsize:
+        return product
+    return replace(
+        product,
+        m=product.n,
+        n=product.m,
+        a=product.b,
+        b=product.a,
+        out=out.transposed(),
+        bias=product.bias and product.bias.transposed(),
+        residual=product.residual and product.residual.transposed(),
+    )
+
+
+def _within_limits(product: Product) -> Iterator[Product]:
+    """Halves the longest dimension until the kernels' counters hold the product."""
+    extents = [product.m, product.n, *product.batch]
+    tiles = ceil_div(product.m, 16) * ceil_div(product.n, 16) * product.count
+    if max(tiles, *extents) <= MAX_EXTENT:
+        yield product
+        return
+    axis = extents.index(max(extents))
+    half = extents[axis] // 2
+    for start, size in ((0, half), (half, extents[axis] - half)):
+        m, n, inner, outer = (size if i == axis else extent for i, extent in enumerate(extents))
+        piece = replace(product, m=m, n=n, batch=(inner, outer))
+        yield from _within_limits(_moved(piece, axis, start))
+
+
+def _moved(product: Product, axis: int, steps: int) -> Product:
+    """The product that starts `steps` further along M, N or a batch dimension."""
+
+    def moved(view: View, along_m: int, along_n: int) -> View:
+        return view.moved(steps * (along_m, along_n, view.inner, view.outer)[axis])
+
+    out, bias, residual = product.out, product.bias, product.residual
+    return replace(
+        product,
+        a=moved(product.a, product.a.row, 0),
+        b=moved(product.b, 0, product.b.row),
+        out=moved(out, out.row, out.column),
+        bias=bias and moved(bias, bias.row, bias.column),
+        residual=residual and moved(residual, residual.row, residual.column),
+    )
