@@ -91,7 +91,9 @@ class Kernels:
             Call.bind(self._op, args, kwargs).check(out)
             raise
         launch = self._launches.get(key)
-        if launch is None or not (out is None or launch.is_apart(args, out)):
+        if launch and out is not None and (contacts := launch.contacts(args, out)):
+            launch = self._launches.get((key, contacts))
+        if launch is None:
             return self._check_and_run(key, args, kwargs, out, traced)
         target = allocate(launch.result) if out is None else _mark_written(out)
         launch(args, kwargs, target)
@@ -121,9 +123,12 @@ class Kernels:
             target.copy_(value)
         elif backend == "triton":
             launch = self._launches.get(key) or launches.Launch.prepare(call, result, target)
-            if len(self._launches) >= launches.CAPACITY:
+            entries = {key: launch}
+            if contacts := launch.contacts(args, target):  # This placement of `out` passed too.
+                entries[key, contacts] = launch
+            if len(self._launches) + len(entries) > launches.CAPACITY:
                 self._launches.clear()
-            self._launches[key] = launch
+            self._launches.update(entries)
             launch(args, kwargs, target)
         return target
 

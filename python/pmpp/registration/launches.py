@@ -62,13 +62,15 @@ class Launch:
         spans = tuple(0 if t is None else span(t) for t in call.tensors.values())
         return Launch(result, _on_device(result.device, prepare), call.options, spans, span(out))
 
-    def is_apart(self, args: Sequence[torch.Tensor | None], out: torch.Tensor) -> bool:
-        """Whether `out` lies clear of every input, which spares the exact test for overlap."""
-        start = out.data_ptr()
-        for tensor, size in zip(args, self.spans, strict=False):
-            if tensor is not None and -size < tensor.data_ptr() - start < self.out_span:
-                return False
-        return True
+    def contacts(self, args: Sequence[torch.Tensor | None], out: torch.Tensor) -> Hashable:
+        """The position and distance of each input whose span meets `out`'s; usually none."""
+        start, found = out.data_ptr(), []
+        for index, tensor in enumerate(args):
+            if tensor is not None:
+                distance = tensor.data_ptr() - start
+                if -self.spans[index] < distance < self.out_span:
+                    found.append((index, distance))
+        return tuple(found)
 
     def __call__(
         self, args: Sequence[torch.Tensor | None], kwargs: Mapping[str, Any], out: torch.Tensor

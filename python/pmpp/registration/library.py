@@ -12,6 +12,7 @@ from pmpp.ops import grayscale, matmul, vadd
 from pmpp.ops.spec import Op
 from pmpp.registration import eager, tracing
 from pmpp.registration.call import is_differentiated
+from pmpp.registration.packet import call_directly
 
 OPS = (vadd.OP, grayscale.OP, matmul.OP)
 
@@ -46,6 +47,7 @@ def register(op: Op) -> None:
     LIBRARY.define(f"{out}({arguments}, Tensor(a!) out) -> Tensor(a!)", tags=_TAGS)
     LIBRARY.define(f"{default}({arguments}) -> Tensor", tags=_TAGS)
     LIBRARY.define(f"{into}({arguments}, Tensor(a!) out) -> ()", tags=_TAGS)
+    call_directly(getattr(torch.ops.pmpp, op.name))
 
     kernels = eager.Kernels(op)
     for name, kernel in {default: kernels.default, out: kernels.out, into: kernels.into}.items():
