@@ -138,6 +138,7 @@ OP = Op(
     formula=formula,
     describe=describe,
     in_place=("residual",),
+    prefers_triton=lambda card: card.arch != 90,  # The CUDA kernels are tuned for Hopper.
 )
 
 

@@ -1,0 +1,5 @@
+"""The Triton back end of matmul."""
+
+from pmpp.triton_ops.matmul.launch import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,154 @@
+"""Chooses the arithmetic, the tile and the split of K. All of it is pure: nothing is timed."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import ceil_div, round_up
+from pmpp.problems.matmul import MatmulProblem
+
+
+@dataclass(frozen=True)
+class Config:
+    """How the product kernel is shaped. No field changes a result's bits."""
+
+    block_m: int
+    #: A power of two, or three times one, which runs as two dots side by side.
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    #: Programs launched per multiprocessor.
+    residents: int = 1
+    #: Columns that the epilogue handles at a time: fewer need less shared memory but more waits.
+    store_n: int = 128
+    #: Rows of tiles walked together, so that the operands of one wave stay in L2.
+    group_m: int = 8
+    #: Whether the next tile's loads start before this tile's epilogue.
+    overlap: bool = True
+    #: Whether to use TMA where the card and the operands allow it.
+    tma: bool = True
+
+
+#: The "split" method rounds once per K block, so its bits depend on this and it never varies.
+SPLIT_BLOCK_K = 32
+#: Up to this K, a chain of fp32 FMAs is at least as accurate as tensor cores, which truncate.
+_FMA_MAX_K = 128
+#: Every `block_k` divides this, so that all configs cut K at the same places.
+_SPAN_STEP = 256
+
+_CONFIGS = {
+    "half": (
+        Config(128, 256, 64, warps=8, stages=4),
+        # With two dots, overlapping makes ptxas wait for each wgmma before it issues the next.
+        Config(128, 192, 64, warps=8, stages=5, store_n=64, overlap=False),
+        Config(128, 128, 64, warps=8, stages=5),
+        Config(64, 128, 64, warps=4, stages=6),
+        Config(64, 64, 128, warps=4, stages=5),
+        Config(64, 32, 128, warps=4, stages=6),
+        Config(16, 64, 256, warps=4, stages=5),
+        Config(16, 32, 256, warps=2, stages=6),
+    ),
+    "tf32": (
+        Config(128, 256, 32, warps=8, stages=4),
+        Config(64, 64, 64, warps=4, stages=4),
+    ),
+    "split": (
+        Config(128, 128, SPLIT_BLOCK_K, warps=8, stages=4, overlap=False),
+        Config(64, 64, SPLIT_BLOCK_K, warps=4, stages=3, residents=2, overlap=False),
+    ),
+    "fma": (Config(64, 64, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),),
+}
+#: Bytes of shared memory per operand element.
+_ELEMENT_BYTES = {"half": 2, "tf32": 4, "split": 6, "fma": 4}
+
+#: Multiply-adds a multiprocessor does in the time it loads one element; rules out small tiles.
+_LOAD_COST = 72
+#: A tile of two dots reads `a` from shared memory twice, which is set against fuller waves.
+_TWO_DOT_COST = 1.06
+#: A tile's start and epilogue, as a length of K.
+_TILE_COST = 128
+#: Split-K's second launch, and each partial sum it writes and reads, in multiply-adds.
+_FINISH_COST, _PARTIAL_COST = 8e6, 8
+#: Operands read element by element need an address per element, so large tiles would spill;
+#: and such loads are not pipelined, so several programs share a multiprocessor to hide them.
+_SCALAR_MAX_AREA, _SCALAR_BLOCK_K, _SCALAR_RESIDENTS = 64 * 64, 64, 4
+
+
+def method_of(problem: MatmulProblem) -> str:
+    """The arithmetic. It must not depend on M, or a row's bits would."""
+    if problem.a.dtype != torch.float32:
+        return "half"
+    if problem.k <= _FMA_MAX_K:
+        return "fma"
+    return "tf32" if problem.tf32 else "split"
+
+
+def shared_memory(problem: MatmulProblem, config: Config) -> int:
+    """A bound on the bytes that the product kernel needs."""
+    stage = (config.block_m + config.block_n) * config.block_k * _ELEMENT_BYTES[method_of(problem)]
+    # Every tensor that the epilogue moves changes layout through shared memory, but only the
+    # result's buffer stays live while another is in use.
+    addends = [x for x in (problem.bias, problem.residual) if x is not None]
+    result = problem.out.dtype.itemsize if problem.batch_invariant else 4
+    staged = result + max((x.dtype.itemsize for x in addends if x.row_stride), default=0)
+    barriers_and_rows = 2048
+    piece = config.block_m * min(config.store_n, config.block_n)
+    return config.stages * stage + piece * staged + barriers_and_rows
+
+
+def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple[Config, ...]:
+    """The configs that `choose` picks from, each with as many stages as the card holds.
+
+    `vectorized` says whether both operands can be read 16 bytes at a time.
+    """
+    fitted = []
+    for config in _CONFIGS[method_of(problem)]:
+        if not vectorized:
+            if config.block_m * config.block_n > _SCALAR_MAX_AREA:
+                continue
+            block_k = min(config.block_k, _SCALAR_BLOCK_K)
+            config = replace(config, block_k=block_k, residents=_SCALAR_RESIDENTS)
+        if card.arch // 10 != 9:
+            # Overlapping takes registers or tensor memory, and is tuned only for Hopper.
+            config = replace(config, overlap=False)
+        variants = (
+            replace(config, stages=stages, store_n=store_n)
+            for stages in range(config.stages, 1, -1)
+            for store_n in (config.store_n, 64, 32)
+        )
+        fitting = (x for x in variants if shared_memory(problem, x) <= card.shared_memory)
+        if deepest := next(fitting, None):
+            fitted.append(deepest)
+    return tuple(fitted)
+
+
+def tile_count(problem: MatmulProblem, config: Config) -> int:
+    per_matrix = ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)
+    return per_matrix * math.prod(problem.batch)
+
+
+def choose(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple[Config, int]:
+    """The cheapest config, and the length of K that one program sums: all of it, or a split's."""
+    whole = round_up(max(problem.k, 1), _SPAN_STEP)
+    options = []
+    for config in candidates(problem, card, vectorized):
+        options.append((config, whole))
+        splits = card.multiprocessors // tile_count(problem, config)
+        if splits > 1 and not problem.batch_invariant:
+            options.append((config, round_up(ceil_div(whole, splits), _SPAN_STEP)))
+    return min(options, key=lambda option: _cost(problem, card, *option))
+
+
+def _cost(problem: MatmulProblem, card: Card, config: Config, span: int) -> float:
+    """Time on the busiest multiprocessor, in multiply-adds."""
+    splits = max(ceil_div(problem.k, span), 1)
+    waves = ceil_div(tile_count(problem, config) * splits, card.multiprocessors)
+    area, edge = config.block_m * config.block_n, config.block_m + config.block_n
+    cost = waves * max(area, _LOAD_COST * edge) * (min(span, problem.k) + _TILE_COST)
+    if splits > 1:
+        partials = splits * problem.m * problem.n * math.prod(problem.batch)
+        return cost + _FINISH_COST + _PARTIAL_COST * partials
+    return cost * (_TWO_DOT_COST if config.block_n % 3 == 0 else 1)

@@ -1,0 +1,236 @@
+"""Turns a problem into launches: any packing passes, the product, and the end of a split K."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import ceil_div
+from pmpp.problems.matmul import MatmulProblem, Matrices
+from pmpp.triton_ops.matmul import tiles
+from pmpp.triton_ops.matmul.configs import SPLIT_BLOCK_K, Config, choose, method_of, tile_count
+from pmpp.triton_ops.matmul.epilogue import finish_kernel
+from pmpp.triton_ops.matmul.operands import Operand
+from pmpp.triton_ops.matmul.pack import pack_kernel
+from pmpp.triton_ops.matmul.product import product_kernel
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+#: Packing costs a launch and a pass over the operand, so it needs this many multiply-adds in all,
+#: and this many uses of each element.
+_PACK_MIN_WORK, _PACK_MIN_REUSE = 2**26, 65
+#: Tiles of the two memory-bound kernels: large enough to keep loads in flight, yet many.
+_PACK_TILE, _TRANSPOSE_TILE, _FINISH_TILE = (8, 256), (64, 64), (8, 64)
+#: A store element by element needs an address for each, so wider pieces would spill.
+_SCALAR_STORE_N = 32
+
+
+class _Launch:
+    """A kernel with all its arguments bound but the leading ones, which are its tensors."""
+
+    def __init__(self, kernel: Any, programs: int, card: Card, **arguments: Any) -> None:
+        dependent = card.arch >= 90 and not tiles.INTERPRETED.value
+        arguments["DEPENDENT"] = dependent
+        self._rest = [arguments.pop(name) for name in kernel.arg_names if name in arguments]
+        self._options = {**arguments, "launch_pdl": dependent, "enable_fp_fusion": False}
+        self._kernel, self._grid = kernel, (programs, 1, 1)
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, *bases: object) -> None:
+        if self._compiled is not None:
+            self._compiled(*bases, *self._rest)  # Skips Triton's search for the variant.
+            return
+        compiled = self._kernel[self._grid](*bases, *self._rest, **self._options)
+        if not tiles.INTERPRETED.value:
+            self._compiled = compiled[self._grid]
+
+
+def prepare(
+    problem: MatmulProblem, card: Card, config: Config | None = None
+) -> Callable[..., None]:
+    """Returns `launch(out, a, b, bias, residual, **options)`. `config` forces the tile."""
+    if problem.a.dtype not in _DTYPES:
+        raise TypeError(
+            f"pmpp.matmul: a has dtype {problem.a.dtype}; the Triton back end supports "
+            f"{', '.join(map(str, _DTYPES))}"
+        )
+    if config and method_of(problem) == "split" and config.block_k != SPLIT_BLOCK_K:
+        raise ValueError(f"pmpp.matmul: fp32 needs block_k={SPLIT_BLOCK_K}, not {config.block_k}")
+
+    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
+    a, b = Operand.of(problem.a, m, k, batch), Operand.of(problem.b, k, n, batch)
+    out = Operand.of(problem.out, m, n, batch)
+    a, pack_a = _prepare_packing(problem, card, a, reuse=n, k_runs_down=False)
+    b, pack_b = _prepare_packing(problem, card, b, reuse=m, k_runs_down=True)
+
+    vectorized = _takes_tma(card, a, b) or (a.has_vectors and b.has_vectors)
+    default, span = choose(problem, card, vectorized)
+    config = config or default
+    splits = ceil_div(k, span)
+    if splits <= 1:
+        multiply = _prepare_product(problem, card, config, a, b, out, span=max(k, 1))
+    else:
+        partials = out.scratch(torch.float32, splits, transposed=False)
+        plain = replace(problem, bias=None, residual=None, activation=None)
+        product = _prepare_product(plain, card, config, a, b, partials, span)
+        finish = _prepare_finish(problem, card, partials, out)
+        elements = partials.elements
+
+        def multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *addends: object) -> None:
+            sums = a.new_empty(elements, dtype=torch.float32)
+            product(sums, a, b, None, None)
+            finish(sums, out, *addends)
+
+    def launch(
+        out: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+        **options: object,
+    ) -> None:
+        multiply(out, pack_a(a), pack_b(b), bias, residual)
+
+    return launch
+
+
+def _takes_tma(card: Card, *operands: Operand) -> bool:
+    return card.arch >= 90 and all(operand.fits_tma for operand in operands)
+
+
+def _prepare_packing(
+    problem: MatmulProblem, card: Card, source: Operand, reuse: int, k_runs_down: bool
+) -> tuple[Operand, Callable[[torch.Tensor], torch.Tensor]]:
+    """The operand as the product reads it, and the function that gives its tensor."""
+    method = method_of(problem)
+    work = problem.m * problem.n * problem.k * math.prod(problem.batch)
+    is_slow = not (source.has_vectors or _takes_tma(card, source))
+    if method == "split":
+        target = source.scratch(torch.bfloat16, 3, source.transposed)
+    elif method == "tf32":
+        # Tensor cores read 32-bit operands only along K.
+        target = source.scratch(torch.float32, 1, transposed=k_runs_down)
+    elif method == "half" and is_slow and work >= _PACK_MIN_WORK and reuse >= _PACK_MIN_REUSE:
+        target = source.scratch(source.layout.dtype, 1, source.transposed)
+    else:
+        return source, lambda tensor: tensor
+
+    rows, columns = _PACK_TILE[::-1] if target.transposed else _PACK_TILE
+    width = source.rows if target.transposed else source.columns
+    if source.transposed != target.transposed or width < _PACK_TILE[1]:
+        rows, columns = _TRANSPOSE_TILE
+    steps = zip(source.batch, source.layout.batch_strides, strict=True)
+    batch = [size if stride else 1 for size, stride in steps]
+    kernel = _Launch(
+        pack_kernel,
+        ceil_div(source.rows, rows) * ceil_div(source.columns, columns) * math.prod(batch),
+        card,
+        source_strides=source.strides(),
+        target_strides=target.strides(),
+        sizes=tiles.hide(source.rows, source.columns, *batch),
+        SOURCE=source.access(),
+        TARGET=target.access(),
+        METHOD=method,
+        ROWS=rows,
+        COLUMNS=columns,
+        WIDE=source.is_wide or target.is_wide,
+    )
+    elements, dtype = target.elements, target.layout.dtype
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        packed = tensor.new_empty(elements, dtype=dtype)
+        kernel(tensor, packed)
+        return packed
+
+    return target, pack
+
+
+def _epilogue_arguments(problem: MatmulProblem, *others: Operand) -> dict[str, Any]:
+    """What `finish_tile` needs beside `out`. `others` are the kernel's remaining tensors."""
+    arguments: dict[str, Any] = {"ACTIVATION": problem.activation}
+    operands = list(others)
+    addends: dict[str, Matrices | None] = {"bias": problem.bias, "residual": problem.residual}
+    for name, layout in addends.items():
+        strides, access = None, 0
+        if layout is not None:
+            operands.append(addend := Operand.of(layout, problem.m, problem.n, problem.batch))
+            strides = addend.strides()
+            access = addend.access() | (0 if layout.row_stride else tiles.ONE_ROW.value)
+        arguments |= {f"{name}_strides": strides, name.upper(): access}
+    return arguments | {"WIDE": any(operand.is_wide for operand in operands)}
+
+
+def _prepare_product(
+    problem: MatmulProblem,
+    card: Card,
+    config: Config,
+    a: Operand,
+    b: Operand,
+    out: Operand,
+    span: int,
+) -> Callable[..., None]:
+    """Each plane of `out` gets the product over `span` of K."""
+    loads = config.tma and _takes_tma(card, a, b)
+    stores = loads and out.fits_tma and out.has_vectors
+    side_n = config.block_n // 3 if config.block_n % 3 == 0 else 0
+    main_n = config.block_n - side_n
+    store_n = min(config.store_n, side_n or main_n, main_n if out.has_vectors else _SCALAR_STORE_N)
+    works = tile_count(problem, config) * out.planes
+    programs = min(works, card.multiprocessors * config.residents)
+    blocks = ceil_div(span, config.block_k)
+    kernel = _Launch(
+        product_kernel,
+        programs,
+        card,
+        a_strides=a.strides(loads),
+        b_strides=b.strides(loads),
+        out_strides=out.strides(stores),
+        sizes=tiles.hide(
+            problem.m, problem.n, problem.k, out.planes, blocks, works, *problem.batch
+        ),
+        A=a.access(loads),
+        B=b.access(loads),
+        OUT=out.access(stores),
+        METHOD=method_of(problem),
+        BLOCK_M=config.block_m,
+        MAIN_N=main_n,
+        SIDE_N=side_n,
+        BLOCK_K=config.block_k,
+        STORE_N=store_n,
+        GROUP_M=config.group_m,
+        # Overlapping keeps two tiles' addresses live, which only descriptors make cheap.
+        OVERLAP=config.overlap and loads,
+        SPLIT_K=out.planes > 1,
+        ZERO_SIGN=problem.a.dtype != torch.float16,  # fp16 products cannot underflow fp32.
+        num_warps=config.warps,
+        num_stages=config.stages,
+        **_epilogue_arguments(problem, a, b, out),
+    )
+    a_base = a.base(loads, config.block_m, config.block_k)
+    b_base = b.base(loads, config.block_k, main_n)
+    side_base = b.base(loads, config.block_k, side_n) if side_n else lambda tensor: None
+    out_base = out.base(stores, config.block_m, store_n)
+
+    def product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *addends: object) -> None:
+        kernel(a_base(a), b_base(b), side_base(b), out_base(out), *addends)
+
+    return product
+
+
+def _prepare_finish(problem: MatmulProblem, card: Card, partials: Operand, out: Operand) -> _Launch:
+    rows, columns = _FINISH_TILE
+    return _Launch(
+        finish_kernel,
+        ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * math.prod(problem.batch),
+        card,
+        partial_strides=partials.strides(),
+        out_strides=out.strides(),
+        sizes=tiles.hide(problem.m, problem.n, partials.planes, *problem.batch),
+        PARTIALS=partials.access(),
+        OUT=out.access(),
+        ROWS=rows,
+        COLUMNS=columns,
+        **_epilogue_arguments(problem, partials, out),
+    )

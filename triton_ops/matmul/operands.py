@@ -1,0 +1,133 @@
+"""The host's side of `tiles`: how a kernel can reach a tensor, and the arguments for that."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from pmpp.problems.geometry import VECTOR_BYTES, round_up
+from pmpp.problems.matmul import Matrices
+from pmpp.triton_ops.matmul import tiles
+
+#: Leaves room below 2^31 for a tile, or a split of K, that hangs over the edge.
+INT32_LIMIT = 2**31 - 2**24
+#: Rows that start on a cache line load faster; short ones are not worth the padding.
+_LINE_BYTES, _LONG_ROW_BYTES = 128, 1024
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A batch of matrices with their sizes."""
+
+    layout: Matrices
+    rows: int
+    columns: int
+    batch: tuple[int, ...]
+    #: Whether the fast axis runs down a column.
+    transposed: bool
+    planes: int = 1
+    plane_stride: int = 0
+    #: Whether the fast axis may be read and written up to the next whole vector.
+    padded: bool = False
+
+    @staticmethod
+    def of(layout: Matrices, rows: int, columns: int, batch: tuple[int, ...]) -> "Operand":
+        down, across = layout.row_stride, layout.column_stride
+        transposed = down > 0 and (across == 0 or down < across)
+        return Operand(layout, rows, columns, batch, transposed)
+
+    def scratch(self, dtype: torch.dtype, planes: int, transposed: bool) -> "Operand":
+        """Dense, aligned matrices of the same size. What is broadcast over the batch stays so."""
+        height, width = (self.columns, self.rows) if transposed else (self.rows, self.columns)
+        unit = _LINE_BYTES if width * dtype.itemsize >= _LONG_ROW_BYTES else VECTOR_BYTES
+        pitch = round_up(width, unit // dtype.itemsize)
+        step, batch_strides = planes * height * pitch, []
+        for size, stride in zip(self.batch, self.layout.batch_strides, strict=True):
+            batch_strides.append(step if stride else 0)
+            step *= size if stride else 1
+        down, across = (1, pitch) if transposed else (pitch, 1)
+        layout = Matrices(dtype, down, across, tuple(batch_strides), misalignment=0)
+        plane_stride = height * pitch if planes > 1 else 0
+        return Operand(
+            layout, self.rows, self.columns, self.batch, transposed, planes, plane_stride, True
+        )
+
+    def _slow_first(self, down: int, across: int) -> tuple[int, int]:
+        return (across, down) if self.transposed else (down, across)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self._slow_first(self.rows, self.columns)
+
+    @property
+    def _strides(self) -> tuple[int, int]:
+        return self._slow_first(self.layout.row_stride, self.layout.column_stride)
+
+    @property
+    def _outer_strides(self) -> tuple[int, ...]:
+        return (self.plane_stride, *self.layout.batch_strides)
+
+    @property
+    def _last_matrix(self) -> int:
+        sizes = (self.planes, *self.batch)
+        return sum((n - 1) * step for n, step in zip(sizes, self._outer_strides, strict=True))
+
+    @property
+    def _lanes(self) -> int:
+        return VECTOR_BYTES // self.layout.dtype.itemsize
+
+    @property
+    def elements(self) -> int:
+        """A bound on the elements from the first to the last; exact for scratch."""
+        (height, width), (slow, fast) = self._shape, self._strides
+        return self._last_matrix + (height * slow if self.padded else height * slow + width * fast)
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.elements, self.rows, self.columns) >= INT32_LIMIT
+
+    @property
+    def _is_aligned(self) -> bool:
+        slow, fast = self._strides
+        starts = math.gcd(slow, *self._outer_strides)
+        return fast == 1 and self.layout.misalignment == 0 and starts % self._lanes == 0
+
+    @property
+    def has_vectors(self) -> bool:
+        return self._is_aligned and (self.padded or self._shape[1] % self._lanes == 0)
+
+    @property
+    def fits_tma(self) -> bool:
+        """Whether TMA can load it. A store writes whole vectors, so it also needs `has_vectors`."""
+        (height, width), (slow, _) = self._shape, self._strides
+        layers = self._last_matrix // (math.gcd(*self._outer_strides) or 1)
+        in_range = min(height, width) > 0 and max(height, width, layers) < INT32_LIMIT
+        return self._is_aligned and in_range and (slow >= width or height == 1)
+
+    def access(self, tma: bool = False) -> int:
+        """The flags of `tiles`."""
+        if tma or self.has_vectors:
+            how = tiles.TMA.value if tma else tiles.VECTORS.value
+        else:
+            how = tiles.CONTIGUOUS.value if self._strides[1] == 1 else 0
+        return how | (tiles.TRANSPOSED.value if self.transposed else 0)
+
+    def strides(self, tma: bool = False) -> tuple[int, ...]:
+        """The strides of `tiles`."""
+        unit = (math.gcd(*self._outer_strides) or 1) if tma else 1
+        return tiles.hide(*self._strides, *(stride // unit for stride in self._outer_strides))
+
+    def base(self, tma: bool, block_rows: int, block_columns: int) -> Callable[..., object]:
+        """The function from a tensor to the base of `tiles`."""
+        if not tma:
+            return lambda tensor: tensor
+        shape = list(self._shape)
+        strides = [self._strides[0] or round_up(shape[1], self._lanes), 1]
+        block = list(self._slow_first(block_rows, block_columns))
+        # One axis with the common divisor as its stride reaches every matrix of any batch.
+        if unit := math.gcd(*self._outer_strides):
+            shape, strides = [self._last_matrix // unit + 1, *shape], [unit, *strides]
+            block = [1, *block]
+        return lambda tensor: TensorDescriptor(tensor, shape, strides, block)

@@ -1,0 +1,120 @@
+"""The persistent matmul kernel."""
+
+import triton
+import triton.language as tl
+
+from pmpp.triton_ops.matmul.epilogue import finish_tile
+from pmpp.triton_ops.matmul.tiles import (
+    INTERPRETED,
+    device_function,
+    load_tile,
+    reveal,
+    wait_for_earlier_kernels,
+    widen,
+)
+
+
+@device_function
+def _dot(a, b, total, IEEE: tl.constexpr = False):
+    if INTERPRETED:
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, total, input_precision="ieee" if IEEE else "tf32")
+
+
+@device_function
+def _load_planes(
+    base, strides, sizes, matrix, corner, extent, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ACCESS: tl.constexpr, METHOD: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """A tuple of one tile, or of the three pieces of a split one."""
+    planes = ()
+    for plane in tl.static_range(3 if METHOD == "split" else 1):
+        planes += (
+            load_tile(
+                base, strides, sizes, matrix, plane, corner, extent, ROWS, COLUMNS, ACCESS, WIDE
+            ),
+        )
+    return planes
+
+
+@device_function
+def _accumulate(a, b, total, METHOD: tl.constexpr):
+    """Adds the product of one K block."""
+    if METHOD == "split":
+        # Smallest terms first, and into a fresh accumulator, because tensor cores truncate.
+        part = _dot(a[2], b[0], _dot(a[0], b[2], _dot(a[1], b[1], tl.zeros_like(total))))
+        part = _dot(a[1], b[0], _dot(a[0], b[1], part * (1 / 256)))
+        # An infinity times a zero piece is NaN here. Clamped, it leaves the answer to hi * hi.
+        LARGEST: tl.constexpr = 3.4028234663852886e38
+        part = tl.minimum(tl.maximum(part, -LARGEST), LARGEST) * (1 / 256)
+        return total + _dot(a[0], b[0], part)
+    else:
+        return _dot(a[0], b[0], total, METHOD == "fma")
+
+
+@device_function
+def _locate(work, down, across, splits, GROUP_M: tl.constexpr):
+    """The matrix, split of K, tile row and tile column of a piece of work."""
+    layer, tile = work // (down * across), work % (down * across)
+    top = tile // (GROUP_M * across) * GROUP_M
+    height = tl.minimum(down - top, GROUP_M)
+    within = tile - top * across
+    return layer // splits, layer % splits, top + within % height, within // height
+
+
+@triton.jit(do_not_specialize_on_alignment=["a", "b", "b_side", "out", "bias", "residual"])
+def product_kernel(
+    a, b, b_side, out, bias, residual,
+    a_strides, b_strides, out_strides, bias_strides, residual_strides, sizes,
+    A: tl.constexpr, B: tl.constexpr, OUT: tl.constexpr, BIAS: tl.constexpr,
+    RESIDUAL: tl.constexpr, ACTIVATION: tl.constexpr, METHOD: tl.constexpr,
+    BLOCK_M: tl.constexpr, MAIN_N: tl.constexpr, SIDE_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    STORE_N: tl.constexpr, GROUP_M: tl.constexpr, OVERLAP: tl.constexpr, SPLIT_K: tl.constexpr,
+    ZERO_SIGN: tl.constexpr, WIDE: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """Each program walks tiles of `BLOCK_M` by `MAIN_N + SIDE_N`, summing K in order.
+
+    `sizes` is M, N, K, the splits of K, the K blocks in each, the pieces of work, and the batch.
+    With `SPLIT_K`, `out` has a plane for each split. `b_side` is `b` for tiles `SIDE_N` wide.
+    """
+    wait_for_earlier_kernels(DEPENDENT)
+    m, n, k = reveal(sizes[0], WIDE), reveal(sizes[1], WIDE), reveal(sizes[2], WIDE)
+    splits = reveal(sizes[3], WIDE) if SPLIT_K else 1
+    blocks, works = reveal(sizes[4], False), reveal(sizes[5], False)
+    down, across = tl.cdiv(m, BLOCK_M), tl.cdiv(n, MAIN_N + SIDE_N)
+    tl.assume(blocks > 0)
+
+    for work in tl.range(tl.program_id(0), works, tl.num_programs(0), flatten=OVERLAP):
+        matrix, split, tile_row, tile_column = _locate(work, down, across, splits, GROUP_M)
+        row, column = tile_row * BLOCK_M, tile_column * (MAIN_N + SIDE_N)
+        main = tl.zeros((BLOCK_M, MAIN_N), tl.float32)
+        if SIDE_N:
+            side = tl.zeros((BLOCK_M, SIDE_N), tl.float32)
+
+        for block in range(blocks):
+            depth = (split * blocks + block) * BLOCK_K
+            left = _load_planes(
+                a, a_strides, sizes, matrix, (row, depth), (m, k), BLOCK_M, BLOCK_K, A, METHOD, WIDE
+            )
+            right = _load_planes(
+                b, b_strides, sizes, matrix, (depth, column), (k, n), BLOCK_K, MAIN_N, B, METHOD,
+                WIDE,
+            )  # fmt: skip
+            if SIDE_N:
+                beside = _load_planes(
+                    b_side, b_strides, sizes, matrix, (depth, column + MAIN_N), (k, n), BLOCK_K,
+                    SIDE_N, B, METHOD, WIDE,
+                )  # fmt: skip
+                side = _accumulate(left, beside, side, METHOD)
+            main = _accumulate(left, right, main, METHOD)
+
+        for part in tl.static_range(2 if SIDE_N else 1):
+            total = side if part else main
+            if ZERO_SIGN:
+                # A sum that underflows to -0 becomes +0 in a K block's padding, which varies.
+                total += 0.0
+            finish_tile(
+                total, out, bias, residual, out_strides, bias_strides, residual_strides, sizes,
+                matrix, split, row, column + part * MAIN_N, OUT, BIAS, RESIDUAL, ACTIVATION,
+                STORE_N, WIDE,
+            )  # fmt: skip

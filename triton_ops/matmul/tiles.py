@@ -1,0 +1,160 @@
+"""Device code that moves tiles of a batch of matrices, by TMA or through pointers.
+
+A kernel gets each tensor as a base (a pointer or a TMA descriptor), a tuple of strides and
+compile-time access flags, all made by `operands.Operand`. The strides are those of the slow axis,
+the fast axis, the planes (pieces of a split operand, or partial sums) and then the batch axes.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+#: The base is a TMA descriptor, and plane and batch strides count steps of its first axis.
+TMA = tl.constexpr(1)
+#: The fast axis is contiguous and made of whole, aligned 16-byte vectors.
+VECTORS = tl.constexpr(2)
+#: The fast axis is contiguous, at any alignment.
+CONTIGUOUS = tl.constexpr(4)
+#: The fast axis runs down a column.
+TRANSPOSED = tl.constexpr(8)
+#: All rows are the same one.
+ONE_ROW = tl.constexpr(16)
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+#: The interpreter runs plain functions as they are, and much faster than jitted ones.
+device_function = (lambda function: function) if INTERPRETED else triton.jit
+
+
+def hide(*values: int) -> tuple[int, ...]:
+    """Complements integers, for a kernel to `reveal`.
+
+    Triton compiles a variant for each tuple member that is 1 or a multiple of 16, whatever
+    `do_not_specialize` says. Complements are never 1 and seldom multiples of 16.
+    """
+    return tuple(~value for value in values)
+
+
+@device_function
+def reveal(hidden, WIDE: tl.constexpr):
+    """One integer from `hide`, in 64 bits if `WIDE`, which carries over to every offset."""
+    return -1 - tl.cast(hidden, tl.int64 if WIDE else tl.int32)
+
+
+@device_function
+def wait_for_earlier_kernels(DEPENDENT: tl.constexpr):
+    """Must precede any access to global memory; lets the next kernel start up meanwhile."""
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@device_function
+def widen(x):
+    """Converts to fp32. The interpreter's own bf16 conversions are wrong."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@device_function
+def _narrow(x, dtype: tl.constexpr):
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@device_function
+def _matrix_offset(strides, sizes, matrix, plane, WIDE: tl.constexpr):
+    """`sizes` ends with the batch sizes, of which there are as many as batch strides."""
+    offset = plane * reveal(strides[2], WIDE)
+    for axis in tl.static_range(3, len(strides)):
+        if axis == len(strides) - 1:
+            offset += matrix * reveal(strides[axis], WIDE)
+        else:
+            size = reveal(sizes[len(sizes) - len(strides) + axis], WIDE)
+            offset += matrix % size * reveal(strides[axis], WIDE)
+            matrix //= size
+    return offset
+
+
+@device_function
+def _addresses(
+    base, strides, offset, corner, extent, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ACCESS: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """The pointers and mask of a tile, with the slow axis first."""
+    SLOW: tl.constexpr = 1 if TRANSPOSED & ACCESS else 0
+    slow = corner[SLOW] + tl.arange(0, COLUMNS if SLOW else ROWS)
+    fast = corner[1 - SLOW] + tl.arange(0, ROWS if SLOW else COLUMNS)
+    starts = base + (offset + slow * reveal(strides[0], WIDE))[:, None]
+    width = extent[1 - SLOW]
+    if VECTORS & ACCESS:
+        LANES: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+        pointers = tl.multiple_of(starts + fast[None, :], (16, 16))
+        # Shows the compiler that no vector is partly masked. Only a packed copy has a width that
+        # this changes, and its padding is zero.
+        width = (width + (LANES - 1)) // LANES * LANES
+    elif CONTIGUOUS & ACCESS:
+        pointers = starts + fast[None, :]
+    else:
+        pointers = starts + (fast * reveal(strides[1], WIDE))[None, :]
+    return pointers, (slow < extent[SLOW])[:, None] & (fast < width)[None, :]
+
+
+@device_function
+def _coordinates(offset, corner, ACCESS: tl.constexpr):
+    SLOW: tl.constexpr = 1 if TRANSPOSED & ACCESS else 0
+    return offset.to(tl.int32), corner[SLOW].to(tl.int32), corner[1 - SLOW].to(tl.int32)
+
+
+@device_function
+def load_tile(
+    base, strides, sizes, matrix, plane, corner, extent, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, ACCESS: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """The tile at `corner` of a matrix of size `extent`, with zeros beyond its edges."""
+    offset = _matrix_offset(strides, sizes, matrix, plane, WIDE)
+    if TMA & ACCESS:
+        layer, slow, fast = _coordinates(offset, corner, ACCESS)
+        if len(base.block_shape) == 2:
+            tile = base.load([slow, fast])
+        else:
+            tile = base.load([layer, slow, fast]).reshape(base.block_shape[1], base.block_shape[2])
+    else:
+        HEIGHT: tl.constexpr = 1 if ONE_ROW & ACCESS else ROWS
+        pointers, mask = _addresses(
+            base, strides, offset, corner, extent, HEIGHT, COLUMNS, ACCESS, WIDE
+        )
+        tile = tl.load(pointers, mask, other=0.0)
+    if TRANSPOSED & ACCESS:
+        tile = tl.trans(tile)
+    return tile
+
+
+@device_function
+def store_tile(
+    tile, base, strides, sizes, matrix, plane, corner, extent, ACCESS: tl.constexpr,
+    WIDE: tl.constexpr,
+):  # fmt: skip
+    """Rounds `tile` to the matrix's dtype and stores the part that lies inside `extent`."""
+    offset = _matrix_offset(strides, sizes, matrix, plane, WIDE)
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    tile = _narrow(tile, base.dtype if TMA & ACCESS else base.dtype.element_ty)
+    if TRANSPOSED & ACCESS:
+        tile = tl.trans(tile)
+    if TMA & ACCESS:
+        layer, slow, fast = _coordinates(offset, corner, ACCESS)
+        if len(base.block_shape) == 2:
+            base.store([slow, fast], tile)
+        else:
+            base.store([layer, slow, fast], tile.reshape(1, tile.shape[0], tile.shape[1]))
+    else:
+        pointers, mask = _addresses(
+            base, strides, offset, corner, extent, ROWS, COLUMNS, ACCESS, WIDE
+        )
+        tl.store(pointers, tile, mask)
