@@ -22,13 +22,25 @@ struct alignas(sizeof(T) * kCount < kVectorBytes ? sizeof(T) * kCount : kVectorB
   __host__ __device__ __forceinline__ const T& operator[](int index) const { return values[index]; }
 };
 
+template <int kBytes>
+using Unsigned = std::conditional_t<
+    kBytes == 1, uint8_t,
+    std::conditional_t<kBytes == 2, uint16_t, std::conditional_t<kBytes == 4, uint32_t, uint64_t>>>;
+
 // The same bits as another type; the lowest ones, if that type is smaller.
 template <typename To, typename From>
 __host__ __device__ __forceinline__ To bit_cast(const From& from) {
   static_assert(sizeof(To) <= sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
+}
+
+// An unsigned word whose lowest bits are the value's, and whose others are 0.
+template <typename Word, typename From>
+__host__ __device__ __forceinline__ Word to_word(const From& from) {
+  static_assert(sizeof(From) <= sizeof(Word));
+  return bit_cast<Unsigned<sizeof(From)>>(from);
 }
 
 // `static_cast`, with 16-bit floats going through fp32 as in torch, and no half operator needed.

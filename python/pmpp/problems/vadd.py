@@ -1,6 +1,8 @@
 """A vadd call as a walk over collapsed axes."""
 
+import ctypes
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -53,14 +55,18 @@ class VaddProblem:
         sizes = (each.dtype.itemsize for each in self.operands if not each.on_host)
         return max(self.dtype.itemsize, *sizes)
 
+    def outer_axes(self, second: int | None = None) -> tuple[Axis, ...]:
+        """The axes other than the row's and `second`."""
+        return tuple(axis for index, axis in enumerate(self.axes) if index not in (0, second))
+
+    def is_turned(self, operand: int, along: int) -> bool:
+        """Whether an input is contiguous along an axis, and `out`'s rows cut across that."""
+        return self.axes[0].strides[operand] > 1 and self.axes[along].strides[operand] == 1
+
     def turning_axis(self) -> int | None:
-        """The axis along which an input is contiguous, if `out`'s rows cut across it."""
-        for operand in 1, 2:
-            if self.axes[0].strides[operand] > 1:
-                for index, axis in enumerate(self.axes):
-                    if axis.strides[operand] == 1:
-                        return index
-        return None
+        """An axis along which an input is turned, if there is one."""
+        axes = range(1, len(self.axes))
+        return next((i for i in axes if self.is_turned(1, i) or self.is_turned(2, i)), None)
 
     def is_aligned(self, operand: int, along: int, elements: int, lead: int = 0) -> bool:
         """Whether each run along an axis starts `lead` elements into a vector of `elements`."""
@@ -82,7 +88,7 @@ class VaddProblem:
             return
         index = spans.index(max(spans))
         size, strides = self.axes[index]
-        cut = 1 << (size - 1).bit_length() - 1  # A power of two keeps both parts aligned alike.
+        cut = power_of_two_from(size) // 2  # Keeps both parts aligned alike.
         for first, count in (0, cut), (cut, size - cut):
             axes = (*self.axes[:index], Axis(count, strides), *self.axes[index + 1 :])
             moves = [first * stride for stride in strides]
@@ -99,6 +105,20 @@ class VaddProblem:
 
 def _or_one(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis.size > 1) or (Axis(1, (1, 0, 0)),)
+
+
+def scalar_bits(value: float, dtype: torch.dtype) -> int:
+    """A scalar as a sum in `dtype` uses it, in the low bits of an int64: fp32 for 16-bit floats."""
+    if dtype == torch.bool:
+        return int(value != 0)
+    if not dtype.is_floating_point:
+        return ctypes.c_int64(int(value)).value
+    if dtype == torch.float64:
+        return struct.unpack("q", struct.pack("d", value))[0]
+    if isinstance(value, int) and abs(value) >> 53 and value & 0x7FF:
+        # Made exact in a double, with a sticky bit, so that it is rounded only once.
+        value = value & ~0x7FF | 0x800
+    return struct.unpack("i", bytes(ctypes.c_float(value)))[0]
 
 
 def require_float_alpha(alpha: float, dtype: torch.dtype) -> None:
@@ -120,3 +140,15 @@ def describe(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: floa
     axes = collapse(out.shape, *(broadcast_strides(each, out.shape) for each in (out, a, b)))
     fixed_alpha = None if isinstance(alpha, float) else int(alpha)
     return VaddProblem(_or_one(axes), tuple(operands), torch.result_type(a, b), fixed_alpha)
+
+
+def power_of_two_from(value: int) -> int:
+    """The least power of two that is at least `value`."""
+    return 1 << (value - 1).bit_length()
+
+
+def tile_shape(elements: int, height: int, x_size: int, y_size: int) -> tuple[int, int]:
+    """The width and height of a tile of `elements`: `height` unless an axis is too short for it."""
+    height = max(height, elements // power_of_two_from(x_size))
+    height = min(height, power_of_two_from(y_size), elements)
+    return elements // height, height

@@ -1,0 +1,121 @@
+// The host side that vadd's kernels share: reading operands from a plan, and binding a call to
+// them.
+#pragma once
+
+#include <cfloat>
+#include <sstream>
+#include <stdexcept>
+
+#include "../driver.h"
+#include "../step.h"
+#include "chunk.cuh"
+
+namespace pmpp::vadd {
+
+inline Dtype dtype_named(const std::string& name) {
+  if (name == "bool") return {Kind::kBool, 1};
+  static const std::map<std::string, Kind> kinds = {{"float", Kind::kFloat},
+                                                    {"bfloat", Kind::kBrainFloat},
+                                                    {"int", Kind::kSigned},
+                                                    {"uint", Kind::kUnsigned}};
+  const size_t digits = name.find_first_of("0123456789");
+  return {kinds.at(name.substr(0, digits)), uint32_t(std::stoi(name.substr(digits)) / 8)};
+}
+
+class Arguments {
+ public:
+  explicit Arguments(const Settings& settings) {
+    const auto alpha = settings.integers("alpha_bits");
+    float_alpha_ = alpha.empty();
+    planned_.sum = {float_alpha_ ? 0 : uint64_t(alpha[0]), 0, dtype_named(settings.word("dtype"))};
+    for (int role = 0; role < kRoles; ++role) {
+      planned_.each[role] = {nullptr, int(settings.integers("spans").at(role)),
+                             dtype_named(settings.words("dtypes").at(role)),
+                             settings.integers("negated").at(role) != 0,
+                             settings.integers("on_host").at(role) != 0};
+    }
+  }
+
+  Operands bind(const Call& call) const {
+    Operands operands = planned_;
+    if (float_alpha_) operands.sum.alpha = alpha_bits(call.scalar);
+    for (int role = 0; role < kRoles; ++role) {
+      Operand& operand = operands.each[role];
+      operand.data = call.buffers[role];
+      if (!operand.on_host) continue;
+      Vector<uint64_t, 1> value{};
+      memcpy(&value, operand.data, operand.dtype.bytes);
+      if (operand.negated) negate(value, operand.dtype);
+      cast(value, operand.dtype, math_dtype());
+      operands.sum.host_value = value[0];
+      operand = {nullptr, 0, operands.sum.dtype, false, true};
+    }
+    return operands;
+  }
+
+ private:
+  Dtype math_dtype() const {
+    const Dtype dtype = planned_.sum.dtype;
+    return dtype.is_floating() && dtype.bytes == 2 ? Dtype{Kind::kFloat, 4} : dtype;
+  }
+
+  uint64_t alpha_bits(double alpha) const {
+    if (planned_.sum.dtype.bytes == 8) return to_word<uint64_t>(alpha);
+    // Checks are cached, and not by the value of a float.
+    if (std::isfinite(alpha) && std::abs(alpha) > FLT_MAX) {
+      std::ostringstream message;
+      message << "pmpp.vadd: alpha=" << alpha << " overflows torch.float32";
+      throw std::invalid_argument(message.str());
+    }
+    return to_word<uint64_t>(float(alpha));
+  }
+
+  Operands planned_;
+  bool float_alpha_;
+};
+
+// A step that launches `kernel` with `params`, whose `operands` it fills in from each call.
+template <typename Params>
+Step make_step(const Settings& settings, void (*kernel)(Params), const Params& params,
+               int shared_bytes = 0) {
+  const Launcher launch(kernel, settings.integer("blocks"), settings.integer("threads"),
+                        shared_bytes);
+  return [=, arguments = Arguments(settings)](const Call& call) {
+    Params bound = params;
+    bound.operands = arguments.bind(call);
+    launch(&bound, call.stream);
+  };
+}
+
+// Calls `function` with an unsigned integer of `word_bytes`.
+template <typename Function>
+auto with_word(const Settings& settings, Function function) {
+  const int bytes = settings.integer("word_bytes");
+  if (bytes == 1) return function(uint8_t{});
+  if (bytes == 2) return function(uint16_t{});
+  return bytes == 4 ? function(uint32_t{}) : function(uint64_t{});
+}
+
+// Calls `function` with the `Chunk` that `word_bytes` and `mixed` name.
+template <Access kAccess, typename Function>
+auto with_chunk(const Settings& settings, Function function) {
+  return with_word(settings, [&](auto word) {
+    if constexpr (sizeof(word) >= 4) {
+      if (settings.integer("mixed")) return function(Chunk<decltype(word), true, kAccess>{});
+    }
+    return function(Chunk<decltype(word), false, kAccess>{});
+  });
+}
+
+// Calls `function` with the setting `chunks`, a thread's share, as a constant.
+template <int kFirst, int... kOthers, typename Function>
+auto with_chunks(const Settings& settings, Function function) {
+  if (settings.integer("chunks") == kFirst) return function(std::integral_constant<int, kFirst>{});
+  if constexpr (sizeof...(kOthers) > 0) {
+    return with_chunks<kOthers...>(settings, function);
+  } else {
+    throw std::logic_error("pmpp: " + settings.head() + " is not built for that many chunks");
+  }
+}
+
+}  // namespace pmpp::vadd

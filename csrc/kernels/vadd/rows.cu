@@ -1,0 +1,76 @@
+// vadd along out's rows, for broadcast, sliced, misaligned and mixed operands.
+#include "../ptx/overlap.cuh"
+#include "arguments.cuh"
+#include "walk.cuh"
+
+namespace pmpp::vadd {
+namespace {
+
+struct RowsParams {
+  Operands operands;
+  Offsets steps;
+  int length;
+  uint32_t chunk_count;
+  Divider chunks_per_row;
+  Walk rows;
+};
+
+template <typename Chunk, int kChunks>
+__global__ void add_rows(const __grid_constant__ RowsParams params) {
+  const auto& each = params.operands.each;
+  const auto& steps = params.steps;
+  ptx::let_next_kernel_start();
+
+  const uint32_t first = blockIdx.x * blockDim.x * kChunks + threadIdx.x;
+  Offsets offsets[kChunks];
+  int columns[kChunks];
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    uint32_t row = min(first + i * blockDim.x, params.chunk_count - 1);
+    columns[i] = params.chunks_per_row.take(row) * Chunk::kSize;
+    offsets[i] = params.rows(row);
+    if constexpr (Chunk::kAccess == Access::kRagged) {
+      columns[i] -= Chunk::lead(each[kOut], offsets[i][kOut]);
+    }
+#pragma unroll
+    for (int role = 0; role < kRoles; ++role) offsets[i][role] += columns[i] * steps[role];
+  }
+  ptx::wait_for_earlier_kernels();
+
+  typename Chunk::Fetched a[kChunks], b[kChunks];
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) a[i] = Chunk::fetch(each[kA], offsets[i][kA], steps[kA]);
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) b[i] = Chunk::fetch(each[kB], offsets[i][kB], steps[kB]);
+
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const auto sum = Chunk::add(Chunk::unpack(a[i], each[kA], steps[kA]),
+                                Chunk::unpack(b[i], each[kB], steps[kB]), params.operands);
+    if (first + i * blockDim.x < params.chunk_count) {
+      Chunk::store(sum, each[kOut], offsets[i][kOut], -columns[i], params.length - columns[i]);
+    }
+  }
+}
+
+template <Access kAccess, int... kChunks>
+Step prepare_rows(const Settings& settings) {
+  const auto kernel = with_chunk<kAccess>(settings, [&](auto chunk) {
+    using Chunk = decltype(chunk);
+    return with_chunks<kChunks...>(settings, [](auto n) { return &add_rows<Chunk, n.value>; });
+  });
+  const RowsParams params{{},
+                          strides_of(settings, "steps"),
+                          int(settings.integer("length")),
+                          uint32_t(settings.integer("chunk_count")),
+                          Divider(settings.integer("chunks_per_row")),
+                          Walk(settings)};
+  return make_step(settings, kernel, params);
+}
+
+const Registration whole("vadd_rows_whole", prepare_rows<Access::kWhole, 1, 2, 4>);
+const Registration ragged("vadd_rows_ragged", prepare_rows<Access::kRagged, 1, 2>);
+const Registration single("vadd_rows_single", prepare_rows<Access::kSingle, 4>);
+
+}  // namespace
+}  // namespace pmpp::vadd

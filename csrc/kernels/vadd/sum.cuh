@@ -1,0 +1,136 @@
+// The arithmetic of vadd. Elements travel as unsigned words and their dtype is a run-time value:
+// a branch that a whole grid takes alike is cheap, and a kernel for each mix of dtypes is not.
+#pragma once
+
+#include <cmath>
+
+#include "../element.cuh"
+
+namespace pmpp::vadd {
+
+// With a size in bytes, a kind names a dtype.
+enum class Kind : uint32_t { kFloat, kBrainFloat, kSigned, kUnsigned, kBool };
+
+struct Dtype {
+  Kind kind;
+  uint32_t bytes;
+
+  __host__ __device__ bool is_floating() const { return kind <= Kind::kBrainFloat; }
+};
+
+// Replaces each word by `function` of its lowest bits, read as a `From`.
+template <typename From, typename Word, int kCount, typename Function>
+__host__ __device__ __forceinline__ void transform(Vector<Word, kCount>& words, Function function) {
+  if constexpr (sizeof(From) <= sizeof(Word) && sizeof(function(From{})) <= sizeof(Word)) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) words[i] = to_word<Word>(function(bit_cast<From>(words[i])));
+  }
+}
+
+template <typename To, typename From, typename Words>
+__host__ __device__ __forceinline__ void convert_each(Words& words) {
+  transform<From>(words, [](From value) { return convert<To>(value); });
+}
+
+template <typename Word, int kCount>
+__host__ __device__ __forceinline__ void negate(Vector<Word, kCount>& words, Dtype dtype) {
+  const Word sign = Word{1} << (8 * dtype.bytes - 1);
+  if (dtype.is_floating()) {
+    transform<Word>(words, [=](Word word) { return word ^ sign; });
+  } else {
+    transform<Word>(words, [](Word word) { return Word{0} - word; });
+  }
+}
+
+// Casts as torch does. Type promotion never leads from a float to an integer, or to bool.
+template <typename Word, int kCount>
+__host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype from, Dtype to) {
+  using Signed = std::make_signed_t<Word>;
+  if (from.kind == to.kind && from.bytes == to.bytes) return;
+  const bool to_double = sizeof(Word) == 8 && to.bytes == 8;
+
+  if (from.is_floating()) {
+    if (from.kind == Kind::kBrainFloat) {
+      convert_each<float, __nv_bfloat16>(words);
+    } else if (from.bytes == 2) {
+      convert_each<float, __half>(words);
+    } else if (from.bytes == 8) {
+      convert_each<float, double>(words);
+    }
+    if (to_double) convert_each<double, float>(words);
+  } else {
+    const int spare = 8 * (sizeof(Word) - from.bytes);
+    if (from.kind == Kind::kSigned) {
+      transform<Word>(words, [=](Word word) { return Signed(word << spare) >> spare; });
+    } else if (from.kind == Kind::kUnsigned) {
+      transform<Word>(words, [=](Word word) { return word << spare >> spare; });
+    } else {
+      transform<Word>(words, [](Word word) { return word != 0; });
+    }
+    if (!to.is_floating()) return;
+    if (from.kind == Kind::kSigned) {
+      to_double ? convert_each<double, Signed>(words) : convert_each<float, Signed>(words);
+    } else {
+      to_double ? convert_each<double, Word>(words) : convert_each<float, Word>(words);
+    }
+  }
+
+  if (to.kind == Kind::kBrainFloat) {
+    convert_each<__nv_bfloat16, float>(words);
+  } else if (to.bytes == 2) {
+    convert_each<__half, float>(words);
+  }
+}
+
+// `a + alpha * b` in one dtype. 16-bit floats are summed in fp32, and so are the scalars' bits.
+struct Sum {
+  uint64_t alpha;
+  // The value of an operand on the host, which torch does not round to a 16-bit float first.
+  uint64_t host_value;
+  Dtype dtype;
+
+  // Floats narrower than `kMinBytes` cannot occur, and get no code.
+  template <int kMinBytes, typename Word, int kCount>
+  __device__ __forceinline__ Vector<Word, kCount> apply(const Vector<Word, kCount>& a,
+                                                        const Vector<Word, kCount>& b,
+                                                        bool a_on_host, bool b_on_host) const {
+    Vector<Word, kCount> sum;
+    const auto add = [&](auto element, auto math, auto function) {
+      using Element = decltype(element);
+      using Math = decltype(math);
+      const Math scale = bit_cast<Math>(alpha), host = bit_cast<Math>(host_value);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const Math x = a_on_host ? host : convert<Math>(bit_cast<Element>(a[i]));
+        const Math y = b_on_host ? host : convert<Math>(bit_cast<Element>(b[i]));
+        sum[i] = to_word<Word>(convert<Element>(function(x, scale, y)));
+      }
+      return sum;
+    };
+    // One rounding, as in torch's kernel, where nvcc contracts the expression.
+    const auto fused = [](auto x, auto scale, auto y) { return std::fma(scale, y, x); };
+    const auto is = [&](Kind kind, uint32_t bytes) {
+      return dtype.kind == kind && (kMinBytes == sizeof(Word) || dtype.bytes == bytes);
+    };
+
+    if constexpr (kMinBytes <= 2 && sizeof(Word) >= 2) {
+      if (is(Kind::kFloat, 2)) return add(__half{}, float{}, fused);
+      if (is(Kind::kBrainFloat, 2)) return add(__nv_bfloat16{}, float{}, fused);
+    }
+    if constexpr (kMinBytes <= 4 && sizeof(Word) >= 4) {
+      if (is(Kind::kFloat, 4)) return add(float{}, float{}, fused);
+    }
+    if constexpr (sizeof(Word) == 8) {
+      if (is(Kind::kFloat, 8)) return add(double{}, double{}, fused);
+    }
+    if constexpr (kMinBytes == 1) {
+      if (dtype.kind == Kind::kBool) {
+        return add(Word{}, Word{}, [](Word x, Word scale, Word y) { return x || (scale && y); });
+      }
+    }
+    // Wrapping arithmetic gives the right low bits for every narrower integer, signed or not.
+    return add(Word{}, Word{}, [](Word x, Word scale, Word y) { return x + 1u * scale * y; });
+  }
+};
+
+}  // namespace pmpp::vadd

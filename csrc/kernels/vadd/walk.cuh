@@ -1,0 +1,59 @@
+// From the index of a row, or of a plane of tiles, to where it starts in each operand.
+#pragma once
+
+#include "../divider.cuh"
+#include "../step.h"
+#include "chunk.cuh"
+
+namespace pmpp::vadd {
+
+using Offsets = Vector<int, 4>;  // One for each role; the fourth makes it a power of two.
+
+// The strides that the setting `name` gives for an axis, which are three numbers an axis.
+inline Offsets strides_of(const Settings& settings, const std::string& name, size_t axis = 0) {
+  const auto strides = settings.integers(name);
+  Offsets result{};
+  for (int role = 0; role < kRoles; ++role) result[role] = strides.at(axis * kRoles + role);
+  return result;
+}
+
+class Walk {
+ public:
+  // Reads `outer_sizes` and `outer_strides`, fastest axis first.
+  explicit Walk(const Settings& settings) {
+    const auto sizes = settings.integers("outer_sizes");
+    if (sizes.empty()) return;
+    inner_count_ = sizes.size() - 1;
+    slowest_ = strides_of(settings, "outer_strides", inner_count_);
+    for (int axis = 0; axis < inner_count_; ++axis) {
+      const Offsets strides = strides_of(settings, "outer_strides", axis);
+      inner_[axis] = {Divider(sizes[axis]), {strides[kOut], strides[kA], strides[kB]}};
+    }
+  }
+
+  __device__ __forceinline__ Offsets operator()(uint32_t index) const {
+    Offsets offsets{};
+#pragma unroll 1
+    for (int axis = 0; axis < inner_count_; ++axis) {
+      const int digit = inner_[axis].size.take(index);
+#pragma unroll
+      for (int role = 0; role < kRoles; ++role) offsets[role] += digit * inner_[axis].strides[role];
+    }
+#pragma unroll
+    for (int role = 0; role < kRoles; ++role) offsets[role] += int(index) * slowest_[role];
+    return offsets;
+  }
+
+ private:
+  // A launch has at most 2^30 elements, so 30 axes; the row and the slowest are not among these.
+  static constexpr int kMaxInner = 28;
+
+  Offsets slowest_{};
+  int inner_count_ = 0;
+  struct {
+    Divider size;
+    int strides[kRoles];
+  } inner_[kMaxInner] = {};
+};
+
+}  // namespace pmpp::vadd

@@ -1,0 +1,89 @@
+"""Which kernels vadd plans, and what Triton compiles them to. None of this needs a GPU."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from triton_compile import Case, compile_launches
+from vadd_cases import LAYOUTS, random_call
+
+from pmpp.native.plans.vadd import CHUNKS, plan
+from pmpp.problems.card import H100
+from pmpp.problems.vadd import describe
+
+
+def halves(*shape):
+    return torch.empty(shape, dtype=torch.float16, device="meta")
+
+
+def steps_for(a, b):
+    return plan(describe(a + b, a, b, alpha=1), H100).steps
+
+
+def visited(problem, starts=(0, 0, 0)):
+    """The offsets of each element in out, a and b."""
+    for index in itertools.product(*(range(axis.size) for axis in problem.axes)):
+        yield tuple(
+            start + sum(i * axis.strides[role] for i, axis in zip(index, problem.axes, strict=True))
+            for role, start in enumerate(starts)
+        )
+
+
+@pytest.mark.parametrize(
+    ("layout", "kernel"),
+    [
+        ("dense", "vadd_dense"),
+        ("transposed", "vadd_tiles_whole"),
+        ("row", "vadd_rows_whole"),
+        ("column", "vadd_rows_whole"),
+        ("half rows", "vadd_rows_whole"),
+        ("mixed", "vadd_rows_whole"),
+        ("misaligned alike", "vadd_rows_ragged"),
+        ("misaligned differently", "vadd_rows_ragged"),
+        ("channels last", "vadd_tiles_whole"),
+        ("odd rows, aligned starts", "vadd_rows_ragged"),
+        ("odd and transposed", "vadd_tiles_single"),
+        ("every other", "vadd_rows_single"),
+    ],
+)
+def test_kernel_choice(layout, kernel):
+    for side in 64, 1024, 8192:
+        (step,) = steps_for(*LAYOUTS[layout](halves, side))
+        assert step.kernel == kernel
+        assert step.settings["chunks"] in CHUNKS[kernel]
+
+
+def test_a_huge_tensor_is_added_in_pieces():
+    a = halves(2**31 + 1)
+    steps = steps_for(a, a)
+    assert [step.buffers[0].offset for step in steps] == [0, 2**31, 2**32]
+    assert [step.settings["spans"][0] for step in steps] == [2**30, 2**30, 1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_cover_each_element_once(seed):
+    a, b, alpha, out = random_call(seed, "cpu")
+    problem = describe(out.tensor, a, b, alpha=alpha)
+    covered = []
+    for starts, piece in problem.pieces(limit=500):
+        assert piece.elements <= 500
+        assert max(map(max, visited(piece))) < 500
+        covered += visited(piece, starts)
+    assert sorted(covered) == sorted(visited(problem))
+
+
+def test_triton_uses_whole_vectors():
+    # 8 times an odd number, of which Triton itself infers nothing.
+    side = 8 * 1025
+    cases = [
+        Case(LAYOUTS[layout](halves, side))
+        for layout in ("dense", "transposed", "row", "column", "channels last")
+    ]
+    cases.append(Case(LAYOUTS["half rows"](halves, 2 * side // 5)))
+    cases.append(Case(LAYOUTS["misaligned alike"](halves, 1024), out=halves(1024**2 + 1)[1:]))
+    for kernel in compile_launches("vadd", cases, archs=(90,)):
+        for access in "ld", "st":
+            assert re.search(rf"{access}\.global\S*\.v4\.b32", kernel.ptx), (kernel.case, access)
+        assert "griddepcontrol.wait" in kernel.ptx
+        assert ".ftz" not in kernel.ptx, "subnormals would be flushed"
