@@ -45,9 +45,9 @@ struct Chunk {
   };
 
   // `step` is the stride within the chunk: 1, or 0 to broadcast.
-  static __device__ __forceinline__ Fetched fetch(const Operand& from, int offset, int step) {
-    Fetched fetched;
-    if (from.on_host) return fetched;
+  static __device__ __forceinline__ void fetch(Fetched& fetched, const Operand& from, int offset,
+                                               int step) {
+    if (from.on_host) return;
     with_element(from, [&](auto element) {
       using Element = decltype(element);
       constexpr int kBytes = kSize * sizeof(Element);
@@ -72,7 +72,6 @@ struct Chunk {
         memcpy(fetched.bits, &elements, kBytes);
       }
     });
-    return fetched;
   }
 
   static __device__ __forceinline__ Words unpack(Fetched fetched, const Operand& from, int step) {

@@ -39,9 +39,9 @@ __global__ void add_rows(const __grid_constant__ RowsParams params) {
 
   typename Chunk::Fetched a[kChunks], b[kChunks];
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) a[i] = Chunk::fetch(each[kA], offsets[i][kA], steps[kA]);
+  for (int i = 0; i < kChunks; ++i) Chunk::fetch(a[i], each[kA], offsets[i][kA], steps[kA]);
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) b[i] = Chunk::fetch(each[kB], offsets[i][kB], steps[kB]);
+  for (int i = 0; i < kChunks; ++i) Chunk::fetch(b[i], each[kB], offsets[i][kB], steps[kB]);
 
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {

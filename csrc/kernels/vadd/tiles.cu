@@ -48,7 +48,7 @@ class Tile {
       const Point within = turned ? along_y(i) : along_x(i);
       const Point point{min(corner_.x + within.x, params_.width - (turned ? 1 : kSize)),
                         min(corner_.y + within.y, params_.height - (turned ? kSize : 1))};
-      fetched[i] = Chunk::fetch(operand(role), offset(role, point), step(role));
+      Chunk::fetch(fetched[i], operand(role), offset(role, point), step(role));
     }
   }
 
