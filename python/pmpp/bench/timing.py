@@ -1,4 +1,4 @@
-"""Three ways to time rival calls against each other. All return median seconds per call.
+"""Ways to time rival calls against each other. All return median seconds per call.
 
 Contenders take turns, in an order that changes every round, so that clock drift and the heat
 left by a neighbour fall on all alike. `budget` is roughly the seconds spent on each contender.
@@ -36,15 +36,18 @@ def cold(calls: Mapping[Name, Call], budget: float = 0.05) -> dict[Name, float]:
     return _between_events(calls, flush.zero_, budget)
 
 
-def graph(calls: Mapping[Name, Sequence[Call]], budget: float = 0.05) -> dict[Name, float]:
+def graph(
+    calls: Mapping[Name, Sequence[Call]], budget: float = 0.05, *, evict: bool = True
+) -> dict[Name, float]:
     """GPU time per call in a replayed CUDA graph, for calls under about 60 µs.
 
     Each contender is one call per set of operands, and the graph goes through them in turn:
-    `rotation` says how many sets keep L2 from helping. L2 is also flushed before each replay.
+    `rotation` says how many sets keep L2 from helping. Twenty small sets still fit in L2, so
+    `evict` clears it before each replay, by reading, which leaves nothing to write back.
     """
-    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    flush = torch.empty(FLUSH_BYTES // 4 if evict else 1, dtype=torch.float32, device="cuda")
     replays = {name: _capture(turns).replay for name, turns in calls.items()}
-    seconds = _between_events(replays, flush.zero_, budget)
+    seconds = _between_events(replays, flush.sum, budget)
     return {name: seconds[name] / _graph_length(turns) for name, turns in calls.items()}
 
 

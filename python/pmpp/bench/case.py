@@ -1,0 +1,85 @@
+"""A case is one piece of work that several contenders do; a measurement is what came of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from pmpp.bench.machine import OURS, Machine
+
+#: Of the largest expected value: a few roundings in 16 bits, and far below TF32's error in fp32.
+_TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2.4e-2, torch.float32: 2e-5}
+
+
+@dataclass
+class Measurement:
+    """Dictionaries are keyed by contender. This is also the layout of a case in the JSON file."""
+
+    timer: str | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    #: The cold timer's reading, for cases that went on to the graph timer.
+    cold_seconds: dict[str, float] = field(default_factory=dict)
+    bytes_moved: int | None = None
+    flops: int | None = None
+    extra_bytes: dict[str, int] = field(default_factory=dict)
+    allowed_bytes: int | None = None
+    errors: dict[str, str] = field(default_factory=dict)
+    skipped: str | None = None
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Records a failure under `name` and carries on."""
+        try:
+            yield
+        except Exception as error:
+            self.errors[name] = f"{type(error).__name__}: {error}"
+
+    def correct(
+        self, calls: Mapping[str, Callable[..., Any]], check: Callable[[Any], None]
+    ) -> dict[str, Callable[..., Any]]:
+        """The contenders whose result passes `check`. Only those get timed."""
+        for name, call in calls.items():
+            with self.attempt(name):
+                check(call())
+        return {name: call for name, call in calls.items() if name not in self.errors}
+
+    def skip_without_auto(self, machine: Machine) -> bool:
+        """For a case that cannot name a back end. Returns whether it is skipped."""
+        if "auto" not in machine.backends:
+            self.skipped = "it runs only on the auto back end"
+        return self.skipped is not None
+
+    def best_peer(self) -> float | None:
+        return min((time for name, time in self.seconds.items() if name not in OURS), default=None)
+
+
+class Case(Protocol):
+    #: Unique. A case that several groups hold is measured once.
+    @property
+    def name(self) -> str: ...
+
+    def measure(self, machine: Machine, result: Measurement) -> None: ...
+
+
+class WrongResult(Exception):
+    pass
+
+
+def compare(actual: torch.Tensor, expected: torch.Tensor, *, exact: bool = False) -> None:
+    """Raises unless `actual` is `expected`, up to rounding."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise WrongResult(
+            f"got {actual.dtype} {tuple(actual.shape)}, "
+            f"expected {expected.dtype} {tuple(expected.shape)}"
+        )
+    if exact:
+        allowed = 0.0
+    elif expected.is_floating_point():
+        allowed = _TOLERANCE[expected.dtype] * expected.abs().max().item()
+    else:
+        allowed = 1.0  # Libraries round or truncate.
+    error = (torch.maximum(actual, expected) - torch.minimum(actual, expected)).max().item()
+    if not error <= allowed:
+        raise WrongResult(f"differs from eager torch by {error:.3g}, over {allowed:.3g}")

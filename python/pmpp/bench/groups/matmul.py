@@ -1,0 +1,205 @@
+"""matmul against cuBLAS, which is what eager torch calls. Shapes are M×N×K."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+import pmpp
+from pmpp.bench.host_case import Call, HostCase, squares
+from pmpp.bench.kernel_case import Function, KernelCase
+from pmpp.bench.machine import Machine
+from pmpp.bench.targets import Group, Speed, memory_group
+from pmpp.problems.geometry import round_up
+
+#: Change it after tuning, so that the random shapes are ones that no kernel was tuned on.
+RANDOM_SHAPES_SEED = 1
+
+_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+_LARGE = [(2048, 3072, 2048), (4096, 5120, 4096), (8192, 8192, 8192)]
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b
+
+
+def _case(
+    m: int,
+    n: int,
+    k: int,
+    dtype: torch.dtype = torch.float16,
+    *,
+    transposed: bool = False,
+    batch: int | None = None,
+) -> KernelCase:
+    lead = (batch,) if batch else ()
+
+    def operands(machine: Machine) -> list[torch.Tensor]:
+        a = machine.random(*lead, m, k, dtype=dtype)
+        b = machine.random(*lead, *((n, k) if transposed else (k, n)), dtype=dtype)
+        # Results of unit size keep a bias or a residual visible to the check.
+        b *= a.shape[-1] ** -0.5
+        return [a, b.mT if transposed else b]
+
+    name = f"matmul {_NAMES[dtype]} {m}x{n}x{k}"
+    name += " b.T" * transposed + f" batch of {batch}" * bool(batch)
+    return KernelCase(name, operands, pmpp.matmul, _product, flops=2 * m * n * k * (batch or 1))
+
+
+def _random_cases() -> list[KernelCase]:
+    draw = partial(random.Random(RANDOM_SHAPES_SEED).randrange, 256, 16384 + 1, 64)
+    return [_case(draw(), draw(), draw()) for _ in range(40)]
+
+
+def _unaligned(m: int, n: int, k: int, *, transposed: bool = False) -> KernelCase:
+    padded_copy = 2 * (round_up(m, 64) + round_up(n, 64)) * round_up(k, 64)
+    return replace(_case(m, n, k, transposed=transposed), allowed_bytes=padded_copy)
+
+
+def _fused(name: str, ours: Function, expression: Function, *, residual: bool) -> KernelCase:
+    m, n, k = 8192, 4096, 1024
+    plain = _case(m, n, k, torch.bfloat16)
+    shapes = [(n,), (m, n)] if residual else [(n,)]
+
+    def operands(machine: Machine) -> list[torch.Tensor]:
+        terms = [machine.random(*shape, dtype=torch.bfloat16) for shape in shapes]
+        return [*plain.operands(machine), *terms]
+
+    return KernelCase(f"{plain.name} {name}", operands, ours, expression, flops=plain.flops)
+
+
+def _split_k(m: int, n: int, k: int) -> KernelCase:
+    plain = _case(m, n, k)
+    return replace(
+        plain,
+        name=f"{plain.name} split K",
+        ours=partial(pmpp.matmul, batch_invariant=False),
+        # An fp32 partial sum for every 256 of K.
+        allowed_bytes=4 * m * n * (k // 256),
+    )
+
+
+def _host_with_out(machine: Machine) -> tuple[Call, Call, torch.Tensor]:
+    a, b, c = squares(machine, 3)
+    return lambda: torch.ops.pmpp.matmul(a, b, out=c), lambda: torch.mm(a, b, out=c), a @ b
+
+
+def _host_function(machine: Machine) -> tuple[Call, Call, torch.Tensor]:
+    a, b = squares(machine, 2)
+    return lambda: pmpp.matmul(a, b), lambda: torch.mm(a, b), a @ b
+
+
+def _mean_and_floor(mean: float, floor: float) -> list[Speed]:
+    return [Speed("geometric mean", mean, "eager"), Speed("minimum", floor, "eager")]
+
+
+_KERNELS = [
+    Group(
+        "matmul-backends",
+        "Large fp16, each back end",
+        [_case(*shape) for shape in _LARGE],
+        [
+            Speed("geometric mean", 0.95, "eager", "cuda"),
+            Speed("geometric mean", 0.88, "eager", "triton"),
+        ],
+    ),
+    Group(
+        "matmul-sizes",
+        "fp16, small to large",
+        [
+            *(_case(side, side, side) for side in (128, 256, 512, 1024, 2048)),
+            *(_case(*shape) for shape in [(1024, 1536, 1024), *_LARGE[:2]]),
+        ],
+        _mean_and_floor(1.05, 0.97),
+    ),
+    Group(
+        "matmul-large",
+        "Large, in both 16-bit dtypes and both layouts of b",
+        [
+            _case(*shape, dtype, transposed=transposed)
+            for shape in _LARGE
+            for dtype in (torch.float16, torch.bfloat16)
+            for transposed in (False, True)
+        ],
+        [Speed("minimum", 1.0, "eager")],
+    ),
+    Group(
+        "matmul-decode",
+        "Decode: x @ W.T",
+        [
+            _case(m, n, k, torch.bfloat16, transposed=True)
+            for n, k in [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096)]
+            for m in (1, 16, 64, 256)
+        ],
+        _mean_and_floor(1.05, 0.90),
+    ),
+    Group(
+        "matmul-unaligned",
+        "Sizes that are no multiple of 8",
+        [
+            _unaligned(4096, 50257, 768),
+            _unaligned(4096, 50257, 768, transposed=True),
+            _unaligned(4096, 768, 50257),
+            _unaligned(4095, 4095, 4095),
+            _unaligned(4096, 4096, 4100),
+        ],
+        [Speed("geometric mean", 4, "eager"), Speed("geometric mean", 1.05, "compiled")],
+    ),
+    Group(
+        "matmul-epilogue",
+        "Fused epilogues",
+        [
+            _fused(
+                "bias, GELU",
+                partial(pmpp.matmul, activation="gelu"),
+                lambda a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b)),
+                residual=False,
+            ),
+            _fused(
+                "bias, residual",
+                pmpp.matmul,
+                lambda a, b, bias, residual: torch.addmm(bias, a, b) + residual,
+                residual=True,
+            ),
+        ],
+        [Speed("minimum", 1.3, "best")],
+    ),
+    Group(
+        "matmul-batched",
+        "A batch of products",
+        [_case(1024, 1024, 128, torch.bfloat16, batch=64)],
+        [Speed("minimum", 1.0, "best")],
+    ),
+    Group(
+        "matmul-fp32",
+        "True fp32",
+        # A split copy holds two fp32 parts of each operand.
+        [replace(_case(4096, 4096, 4096, torch.float32), allowed_bytes=2 * 2 * 4 * 4096**2)],
+        [Speed("minimum", 1.5, "best")],
+    ),
+    Group(
+        "matmul-split-k",
+        "A long sum with batch_invariant=False",
+        [_split_k(256, 256, 65536)],
+        [Speed("minimum", 1.0, "best")],
+    ),
+    Group("matmul-random", "40 random shapes", _random_cases(), _mean_and_floor(1.0, 0.85)),
+]
+
+GROUPS = [
+    *_KERNELS,
+    memory_group("matmul", _KERNELS, "out and, where needed, one copy or the partial sums"),
+    Group(
+        "matmul-host-out",
+        "Host cost against torch.mm",
+        [HostCase("torch.ops.pmpp.matmul(a, b, out=c)", _host_with_out)],
+        [Speed("minimum", 1.2, "eager")],
+    ),
+    Group(
+        "matmul-host",
+        "Host cost against torch.mm",
+        [HostCase("pmpp.matmul(a, b)", _host_function)],
+        [Speed("minimum", 1.1, "eager")],
+    ),
+]

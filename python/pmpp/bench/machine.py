@@ -1,0 +1,97 @@
+"""All that the benchmark asks of the GPU and the compiler. Tests substitute a tiny CPU version."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pmpp.bench import timing
+from pmpp.registration import backends, library
+
+#: The back ends of pmpp that can be timed. Every other contender is a peer.
+OURS = ("cuda", "triton", "auto")
+
+
+@dataclass(frozen=True)
+class Machine:
+    backends: tuple[str, ...] = OURS
+    #: Whether to time compiled torch.
+    compiled: bool = True
+
+    device = "cuda"
+    timers = timing
+
+    def size(self, size: int) -> int:
+        """The size at which to run a dimension of a case."""
+        return size
+
+    def random(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """Standard normal floats, or bytes uniform over their range."""
+        sizes = [self.size(size) for size in shape]
+        if dtype == torch.uint8:
+            return torch.randint(256, sizes, dtype=dtype, device=self.device)
+        return torch.randn(sizes, dtype=dtype, device=self.device)
+
+    def behind_auto(self, op_name: str) -> str:
+        """The back end that "auto" runs."""
+        (op,) = (op for op in library.OPS if op.name == op_name)
+        return backends.choose(op, "auto", torch.empty(0, device=self.device).device)
+
+    def compile(self, function: Callable[..., Any], backend: Any = "inductor") -> Any:
+        """Specialised to exact shapes, and an error rather than a quiet return to eager."""
+        return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+
+    @contextmanager
+    def fresh(self) -> Iterator[None]:
+        """Surrounds a case, so that it inherits no compiled code, memory or random state."""
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        from torch._functorch import config as autograd_config
+        from torch._inductor import config as inductor_config
+
+        # The autograd cache can serve aligned inputs with code for misaligned ones, or the
+        # reverse; a pool of compile workers would compete with the host timer.
+        with (
+            autograd_config.patch(enable_autograd_cache=False),
+            inductor_config.patch(compile_threads=1),
+        ):
+            yield
+        torch.cuda.empty_cache()
+
+    def extra_bytes(self, call: timing.Call) -> int:
+        """The peak of what `call` requests from the allocator."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        call()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    def card(self) -> dict[str, Any]:
+        found = torch.cuda.get_device_properties(torch.cuda.current_device())
+        # The clock is in kHz, the width in bits, and both edges of the clock carry data.
+        clock, width = (getattr(found, n, 0) for n in ("memory_clock_rate", "memory_bus_width"))
+        return {
+            "name": found.name,
+            "capability": f"{found.major}.{found.minor}",
+            "multiprocessors": found.multi_processor_count,
+            "peak_bytes_per_second": 2 * 1000 * clock * width // 8 or None,
+        }
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        **{name: _version(name) for name in ("pmpp", "triton", "torchvision", "transformers")},
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,64 @@
+"""Compiles the cases' kernels in parallel, before any timing starts."""
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from pmpp.bench.groups import CASES
+from pmpp.bench.kernel_case import KernelCase
+from pmpp.bench.machine import Machine
+
+#: More workers spend longer importing torch than they save.
+MAX_WORKERS = 12
+#: GPU memory that a worker needs for a typical case.
+WORKER_BYTES = 6 << 30
+#: Fewer cases than this do not repay a worker's start.
+CASES_PER_WORKER = 2
+
+
+@contextlib.contextmanager
+def in_background(names: Iterable[str], machine: Machine) -> Iterator[None]:
+    """Workers fill the caches on disk while the body runs; all have exited when it is left.
+
+    Their failures are ignored: the case then compiles, or fails, when it is measured.
+    """
+    # Left unset, Inductor moves Triton's cache part-way through a process.
+    triton_home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(triton_home, ".triton", "cache"))
+
+    names = [name for name in names if isinstance(CASES[name], KernelCase)]
+    workers = min(len(names) // CASES_PER_WORKER, _room_for_workers())
+    if workers < 2 or not (machine.compiled or "triton" in machine.backends):
+        yield
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        for name in names:
+            pool.submit(_precompile, name, machine)
+        yield
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def start_inductor(machine: Machine) -> None:
+    """Pays for Inductor's imports and first compile, which take seconds."""
+    if machine.compiled:
+        with contextlib.suppress(Exception), machine.fresh():
+            machine.compile(lambda x: x + 1)(machine.random(8, dtype=torch.float32))
+
+
+def _room_for_workers() -> int:
+    free_bytes, _ = torch.cuda.mem_get_info()
+    return min(MAX_WORKERS, (os.cpu_count() or 1) - 1, free_bytes // WORKER_BYTES)
+
+
+def _precompile(name: str, machine: Machine) -> None:
+    case = CASES[name]
+    assert isinstance(case, KernelCase)
+    with machine.fresh():
+        case.precompile(machine)

@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """Something the user can put right. It is shown as one message, with no traceback."""
