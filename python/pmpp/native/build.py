@@ -44,7 +44,7 @@ def load() -> None:
 
 
 def library(recipe: Recipe) -> Path:
-    """The built library for `recipe`. Of processes that ask at once, one builds and the rest wait."""
+    """The library for `recipe`. Of processes that ask at once, one builds and the rest wait."""
     if sys.platform != "linux":
         raise Unavailable(f"the CUDA back end builds only on Linux, and this is {sys.platform}")
     cache = cache_folder()

@@ -1,0 +1,38 @@
+# Each target sets up what it needs in $(VENV). PYTEST_ARGS='-m "not slow"' leaves out the builds.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TYPED := build/typed
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# mypy cannot follow setup.py's mapping of folders, so it reads a copy laid out as installed.
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \
+		| xargs $(BIN)/clang-format --dry-run --Werror
+	rm -rf $(TYPED) && mkdir -p $(TYPED)
+	cp -r python/pmpp $(TYPED) && cp -r csrc triton_ops $(TYPED)/pmpp
+	$(BIN)/mypy $(TYPED)/pmpp
+
+clean:
+	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# torch warns at import when NumPy is missing.
+$(VENV)/.demo: pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install -e . numpy
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install -e ".[$*]"
+	touch $@

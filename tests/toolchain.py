@@ -1,0 +1,64 @@
+"""What the build and packaging tests share."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pmpp.native.builder import Unavailable, toolkit
+
+#: Stands in for the real sources, which take minutes. Registers `stand_in::answer() -> 42`.
+STAND_IN = {
+    "bindings/answer.cpp": """
+        #include <torch/library.h>
+        int half_of_it();
+        TORCH_LIBRARY(stand_in, m) { m.def("answer", [] { return int64_t{2} * half_of_it(); }); }
+    """,
+    "kernels/half.h": "constexpr int kHalf = 21;",
+    "kernels/answer.cu": """
+        #include "half.h"
+        __global__ void everywhere() {}
+        int half_of_it() { return kHalf; }
+    """,
+    # Has the base name of another file, and an instruction that only sm_90a assembles.
+    "kernels/matmul/hopper/answer.cu": """
+        __global__ void hopper() { asm volatile("wgmma.fence.sync.aligned;"); }
+    """,
+}
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def require_toolkit():
+    try:
+        return toolkit.find()
+    except Unavailable as error:
+        if os.environ.get("PMPP_TEST_REQUIRE_NVCC"):
+            raise
+        pytest.skip(str(error))
+
+
+def environment(**variables):
+    """This process's environment with no GPU in sight, plus `variables`."""
+    unwanted = ("TORCH_CUDA_ARCH_LIST", "TRITON_INTERPRET", "PMPP_BACKEND", "PMPP_PREBUILD")
+    kept = {name: value for name, value in os.environ.items() if name not in unwanted}
+    return {**kept, "CUDA_VISIBLE_DEVICES": "", **{k: str(v) for k, v in variables.items()}}
+
+
+def python(*arguments, cwd=None, **variables):
+    """Runs a fresh interpreter, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
