@@ -1,5 +1,6 @@
 """Operands, an fp64 oracle and forced launches for matmul's tests."""
 
+import contextlib
 import math
 
 import torch
@@ -17,6 +18,16 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + torch.exp(-x)),
 }
+
+
+@contextlib.contextmanager
+def fp32_precision(setting):
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = setting
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def normal(*shape, dtype, device):

@@ -191,7 +191,9 @@ def test_residual_may_be_out(target, k, batch_invariant):
 @pytest.mark.parametrize("dtype", [BFLOAT, FLOAT], ids=str)
 def test_split_k_with_batches_and_an_epilogue(target, dtype):
     like = {"dtype": dtype, "device": target.device}
-    a, b, bias = integers(2, 9, 8200, **like), integers(2, 8200, 24, **like), integers(24, **like)
+    # The interpreter is slow, so it gets little more than the shortest K that is split.
+    k = {BFLOAT: 3080, FLOAT: 1288}[dtype] if target.interpreted else 8200
+    a, b, bias = integers(2, 9, k, **like), integers(2, k, 24, **like), integers(24, **like)
     out = Guarded((2, 9, 24), dtype, target.device, offset=1)
     options = {"activation": "relu", "batch_invariant": False, "backend": target.backend}
     pmpp.matmul(a, b, bias, **options, out=out.tensor)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from matmul_support import BFLOAT, DTYPES, FLOAT, HALF, each_triton_config, normal
+from matmul_support import BFLOAT, DTYPES, FLOAT, HALF, each_triton_config, fp32_precision, normal
 from support import assert_same_bits
 
 import pmpp
@@ -48,8 +48,7 @@ def test_same_bits_as_torch_on_uniform_fp16(backend, m, n, k):
     ],
     ids=str,
 )
-def test_a_row_keeps_its_bits_in_any_batch(monkeypatch, backend, dtype, k, activation, tf32):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if tf32 else "ieee")
+def test_a_row_keeps_its_bits_in_any_batch(backend, dtype, k, activation, tf32):
     like = {"dtype": dtype, "device": "cuda"}
     a, b = normal(2048, k, **like), normal(2048, k, **like).T / 16
     bias, residual = normal(2048, **like), normal(2048, 2048, **like)
@@ -58,7 +57,8 @@ def test_a_row_keeps_its_bits_in_any_batch(monkeypatch, backend, dtype, k, activ
         addends = (bias, residual[rows]) if activation else ()
         # fp32 results show differences that rounding to 16 bits would mostly hide.
         options = {"activation": activation, "out_dtype": FLOAT, "backend": backend}
-        return pmpp.matmul(a[rows], b, *addends, **options)
+        with fp32_precision("tf32" if tf32 else "none"):
+            return pmpp.matmul(a[rows], b, *addends, **options)
 
     whole = product(slice(None))
     for rows in [*(slice(m) for m in (1, 2, 16, 17, 65, 129, 2048)), slice(1001, 1018)]:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from matmul_support import problem_of
+from matmul_support import fp32_precision, problem_of
 from support import assert_same_bits, run_python
 
 import pmpp
@@ -80,14 +80,14 @@ def test_error_is_no_larger_than_that_of_cublas(backend, draw, k):
     assert ours <= 1.01 * relative_error(a @ b, a, b)
 
 
-def test_tf32_is_accurate_to_its_ten_bits(target, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@fp32_precision("tf32")
+def test_tf32_is_accurate_to_its_ten_bits(target):
     a, b = torch.randn(48, 521, device=target.device), torch.randn(521, 40, device=target.device)
     assert relative_error(pmpp.matmul(a, b, backend=target.backend), a, b) < 1e-3
 
 
-def test_only_fp32_operands_take_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@fp32_precision("tf32")
+def test_only_fp32_operands_take_tf32():
     a = torch.ones(2, 2)
     assert problem_of(a, a).tf32
     assert not problem_of(a.half(), a.half()).tf32

@@ -86,7 +86,7 @@ def method_of(problem: MatmulProblem) -> str:
     return "tf32" if problem.tf32 else "split"
 
 
-def shared_memory(problem: MatmulProblem, config: Config) -> int:
+def shared_memory(problem: MatmulProblem, card: Card, config: Config) -> int:
     """A bound on the bytes that the product kernel needs."""
     stage = (config.block_m + config.block_n) * config.block_k * _ELEMENT_BYTES[method_of(problem)]
     # Every tensor that the epilogue moves changes layout through shared memory, but only the
@@ -96,7 +96,12 @@ def shared_memory(problem: MatmulProblem, config: Config) -> int:
     staged = result + max((x.dtype.itemsize for x in addends if x.row_stride), default=0)
     barriers_and_rows = 2048
     piece = config.block_m * min(config.store_n, config.block_n)
-    return config.stages * stage + piece * staged + barriers_and_rows
+    if card.arch < 90:
+        # One stage is held in registers, and the epilogue reuses the others' memory.
+        return max((config.stages - 1) * stage, piece * staged) + barriers_and_rows
+    # With tensor memory, Triton spreads the chained dots of a split over further stages.
+    chained = 3 if card.arch // 10 in (10, 11) and method_of(problem) == "split" else 0
+    return (config.stages + chained) * stage + piece * staged + barriers_and_rows
 
 
 def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple[Config, ...]:
@@ -119,7 +124,7 @@ def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> t
             for stages in range(config.stages, 1, -1)
             for store_n in (config.store_n, 64, 32)
         )
-        fitting = (x for x in variants if shared_memory(problem, x) <= card.shared_memory)
+        fitting = (x for x in variants if shared_memory(problem, card, x) <= card.shared_memory)
         if deepest := next(fitting, None):
             fitted.append(deepest)
     return tuple(fitted)
