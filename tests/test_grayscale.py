@@ -127,8 +127,8 @@ def test_one_channel_is_a_copy(grayscale, target):
 
 
 def every_colour(target):
-    """All 2^24 colours as one picture; the interpreter has time for one in 257."""
-    codes = torch.arange(0, 1 << 24, 257 if target.interpreted else 1, dtype=torch.int32)
+    """All 2^24 colours as one picture; the interpreter has time for one in 1021."""
+    codes = torch.arange(0, 1 << 24, 1021 if target.interpreted else 1, dtype=torch.int32)
     image = codes.view(torch.uint8).view(-1, 4)[:, :3].contiguous()
     return image.view(1 if target.interpreted else 4096, -1, 3)
 

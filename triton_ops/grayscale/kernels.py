@@ -1,5 +1,8 @@
 """The grayscale kernels: one for rows that vectors can read, and one for any strides."""
 
+# Triton needs tuples that grow, and its parser takes no annotation for them.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
