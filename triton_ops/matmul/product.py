@@ -29,7 +29,7 @@ def _load_planes(
     """A tuple of one tile, or of the three pieces of a split one."""
     planes = ()
     for plane in tl.static_range(3 if METHOD == "split" else 1):
-        planes += (
+        planes += (  # type: ignore[assignment]
             load_tile(
                 base, strides, sizes, matrix, plane, corner, extent, ROWS, COLUMNS, ACCESS, WIDE
             ),
