@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
-from pmpp.ops.checks import common_device, require_dtype
+from pmpp.ops.checks import common_device, is_one, require_dtype
 from pmpp.ops.spec import Op, Result
 from pmpp.problems.matmul import describe
 
@@ -38,20 +38,19 @@ def _product_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
     batches = ((1,) * (rank - max(x.dim(), 2)) + tuple(x.shape[:-2]) for x in (a, b))
     batch = []
     for left, right in zip(*batches, strict=True):
-        if not (_is_one(left) or _is_one(right) or left == right):
+        if not (is_one(left) or is_one(right) or left == right):
             raise refusal(f"the batch sizes {left} and {right} do not broadcast")
-        batch.append(right if _is_one(left) else left)
+        batch.append(right if is_one(left) else left)
     columns = b.shape[-1:] if b.dim() > 1 else ()
     return (*batch, *a.shape[-2:-1], *columns)
 
 
-def _is_one(size: int) -> bool:
-    """A size that depends on data counts as not broadcast, as in torch's own ops."""
-    if isinstance(size, int):
-        return size == 1
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
-
-    return guard_or_false(size == 1)
+def check_activation(name: str, activation: str | None) -> None:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(
+            f"pmpp.{name}: activation must be None or one of {', '.join(map(repr, ACTIVATIONS))}, "
+            f"not {activation!r}"
+        )
 
 
 def _check_addend(
@@ -59,7 +58,7 @@ def _check_addend(
 ) -> None:
     require_dtype("matmul", argument, addend.dtype, _same_or_fp32(dtype))
     pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
-    if addend.dim() > len(shape) or not all(_is_one(own) or own == full for own, full in pairs):
+    if addend.dim() > len(shape) or not all(is_one(own) or own == full for own, full in pairs):
         raise ValueError(
             f"pmpp.matmul: {argument} of shape {tuple(addend.shape)} does not broadcast to "
             f"the result's shape {tuple(shape)}"
@@ -95,11 +94,7 @@ def check(
         raise TypeError(f"pmpp.matmul: a has dtype {a.dtype} but b has dtype {b.dtype}")
     if out_dtype is not None:
         require_dtype("matmul", "out_dtype", out_dtype, _same_or_fp32(a.dtype))
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(
-            f"pmpp.matmul: activation must be None or one of {', '.join(map(repr, ACTIVATIONS))}, "
-            f"not {activation!r}"
-        )
+    check_activation("matmul", activation)
     shape = _product_shape(a, b)
     for argument, addend in addends.items():
         _check_addend(argument, addend, a.dtype, shape)

@@ -74,6 +74,12 @@ class Call:
         """Makes this call on `overload`."""
         return overload(*self.tensors.values(), **self.options, backend=self.backend, **more)
 
+    def again(self, **changes: Any) -> torch.Tensor:
+        """Makes this call on `.default`, with some of its tensors or options changed."""
+        tensors = [changes.pop(name, tensor) for name, tensor in self.tensors.items()]
+        default = getattr(torch.ops.pmpp, self.op.name).default
+        return default(*tensors, **{**self.options, **changes}, backend=self.backend)
+
     def clash(self, out: torch.Tensor) -> str | None:
         """The name of an input that writing `out` could spoil before it is read."""
         for name, tensor in self.present():

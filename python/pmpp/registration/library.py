@@ -1,7 +1,7 @@
 """The schemas of an op's overloads, and which kernel serves each dispatch key."""
 
+import importlib
 from functools import partial
-from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -10,9 +10,10 @@ from torch.library import fallthrough_kernel
 
 from pmpp.ops import grayscale, matmul, vadd
 from pmpp.ops.spec import Op
-from pmpp.registration import eager, tracing
-from pmpp.registration.call import is_differentiated
+from pmpp.registration import autocast, autograd, eager, tracing, vmap
+from pmpp.registration.after_import import after_import
 from pmpp.registration.packet import call_directly
+from pmpp.rules.spec import Rules
 
 OPS = (vadd.OP, grayscale.OP, matmul.OP)
 
@@ -32,8 +33,11 @@ _TRACING_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode", 
 def register_all() -> None:
     # After a graph break an op runs eagerly, and Dynamo would try to compile its Python kernel.
     skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-    kernels = eager.Kernels
-    for kernel in (kernels.default, kernels.out, kernels.into, kernels.plan, tracing.out_body):
+    kernels, derivatives = eager.Kernels, autograd.Derivatives
+    for kernel in (
+        *(kernels.default, kernels.out, kernels.into, kernels.plan, tracing.out_body),
+        *(derivatives.kernel, derivatives.backward, vmap.kernel, autocast.kernel),
+    ):
         eval_frame.set_code_exec_strategy(kernel.__code__, skip)
     for op in OPS:
         register(op)
@@ -56,7 +60,7 @@ def register(op: Op) -> None:
             LIBRARY.impl(name, fallthrough_kernel, "Negative")
     for name in (out, into):
         LIBRARY.impl(name, fallthrough_kernel, "Autograd")
-    LIBRARY.impl(default, partial(_refuse_gradients, op), "Autograd")
+    _register_rules(op)
 
     for key in _TRACING_KEYS:
         LIBRARY.impl(out, partial(tracing.out_body, op), key)
@@ -72,8 +76,15 @@ def register(op: Op) -> None:
         LIBRARY.impl(name, partial(kernels.plan, traced), _ANY_DEVICE)
 
 
-def _refuse_gradients(op: Op, /, *args: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
-    if any(tensor is not None and is_differentiated(tensor) for tensor in args):
-        raise NotImplementedError(f"pmpp.{op.name} has no derivative")
-    with torch._C._AutoDispatchBelowAutograd():
-        return getattr(torch.ops.pmpp, op.name).default(*args, **kwargs)
+def _register_rules(op: Op) -> None:
+    """Autograd, `vmap`, autocast and DTensor, from `pmpp.rules.<op>`."""
+    rules: Rules = importlib.import_module(f"pmpp.rules.{op.name}").RULES
+    LIBRARY.impl(op.name, autograd.Derivatives(op, rules).kernel, "Autograd")
+    LIBRARY.impl(op.name, partial(vmap.kernel, op, rules), "FuncTorchBatched")
+    if rules.autocast is not None:
+        for device_type, key in autocast.KEYS.items():
+            LIBRARY.impl(op.name, partial(autocast.kernel, op, rules.autocast, device_type), key)
+    after_import(
+        "torch.distributed.tensor",
+        lambda: importlib.import_module("pmpp.registration.sharding").register(op, rules),
+    )

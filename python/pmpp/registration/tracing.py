@@ -34,7 +34,8 @@ def out_body(
     if _can_write_directly(call, out):
         call.through(getattr(torch.ops.pmpp, f"_{op.name}_into").default, out=out)
     else:
-        out.copy_(call.through(default))
+        with torch._C._DisableAutocast():  # As in torch, autocast leaves a call with `out` alone.
+            out.copy_(call.through(default))
     return out
 
 

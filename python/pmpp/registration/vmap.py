@@ -1,0 +1,30 @@
+"""The kernel that runs a whole `vmap` batch as one call."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._C import _functorch
+
+from pmpp.ops.spec import Op
+from pmpp.registration.call import Call
+from pmpp.rules.spec import Rules
+
+_BATCHED = torch._C.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
+
+
+def kernel(op: Op, rules: Rules, /, *args: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
+    call = Call.bind(op, args, kwargs)
+    # Checked as one sample: the batch axis could make a bad call look like a good one.
+    result = call.check()
+    level = _functorch.current_level()
+    with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+        batches = {}
+        for name, tensor in call.present():
+            inner, axis = _functorch._unwrap_batched(tensor, level)
+            if axis is not None:
+                batches[name] = inner.movedim(axis, 0)
+        if not batches:
+            return call.again()
+        batch = rules.batch(replace(call, tensors={**call.tensors, **batches}), batches, result)
+    return _functorch._add_batch_dim(batch, 0, level)

@@ -1,0 +1,1 @@
+"""How each op meets autograd, `vmap`, autocast and DTensor: `rules.<op>.RULES`."""

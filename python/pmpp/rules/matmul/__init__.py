@@ -1,0 +1,43 @@
+"""matmul's derivatives, batching, sharding and autocast."""
+
+import torch
+
+from pmpp.ops.matmul import ACTIVATIONS
+from pmpp.registration.call import Call, is_differentiated
+from pmpp.rules.matmul import batching, derivatives, sharding
+from pmpp.rules.spec import Rules
+
+
+def _unfuse(call: Call) -> torch.Tensor | None:
+    """Takes the activation out of the kernel when something else needs its input.
+
+    A derivative would otherwise repeat the product, and a sharded K would be gathered.
+    """
+    activation = call.options["activation"]
+    if activation is None:
+        return None
+    a, b, bias, residual = call.tensors.values()
+    needs_input = not derivatives.result_gives_slope(call) and any(
+        tensor is not None and is_differentiated(tensor) for tensor in (a, b, bias)
+    )
+    if not (needs_input or sharding.splits_k(a, b)):
+        return None
+    dtype = call.check().dtype
+    result = ACTIVATIONS[activation](call.again(activation=None, residual=None))
+    return result if residual is None else (result + residual).to(dtype)
+
+
+def _autocast(name: str, dtype: torch.dtype) -> bool:
+    """The kernels add an fp32 bias or residual as it is, which saves a pass over it."""
+    return name in ("a", "b") or dtype != torch.float32
+
+
+RULES = Rules(
+    save=derivatives.save,
+    backward=derivatives.backward,
+    tangent=derivatives.tangent,
+    batch=batching.batch,
+    shardings=sharding.shardings,
+    unfuse=_unfuse,
+    autocast=_autocast,
+)
