@@ -2,6 +2,7 @@
 // Like the Hopper kernel it sums K in order, 16 at a time, and gives the same bits.
 #include "../driver.h"
 #include "../ptx/mma.cuh"
+#include "../ptx/overlap.cuh"
 #include "epilogue.cuh"
 
 namespace pmpp::matmul::ampere {
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(Shape::kThreads) kernel(const __grid_constant_
 #pragma unroll 1
   for (int step = 0; step < Shape::kStages - 1; ++step) fetch(step);
 
-  typename Shape::Sums sums = {};
+  typename Shape::Sums sums = {}, part = {};
 #pragma unroll 1
   for (int step = 0; step < params.k_steps; ++step) {
     ptx::copy_wait<Shape::kStages - 2>();
@@ -139,7 +140,6 @@ __global__ void __launch_bounds__(Shape::kThreads) kernel(const __grid_constant_
     if constexpr (Format::kPlanes == 1) {
       multiply_slab<Shape>(sums, params, slab(step, 0, 0), slab(step, 1, 0), row, column);
     } else {
-      typename Shape::Sums part;
       Format::add_slab(sums, part, [&](int order) {
 #pragma unroll 1
         for (int i = 0; i <= order; ++i) {
@@ -151,14 +151,10 @@ __global__ void __launch_bounds__(Shape::kThreads) kernel(const __grid_constant_
   }
 
   constexpr int kCount = Shape::kWarpWidth / 2;
-  params.epilogue.for_each_result<Format, kCount, 2>(
-      sums,
-      [&](int i) {
-        return Place{tile.row + row + 16 * i, tile.column + column, tile.inner, tile.outer};
-      },
-      [&](const float (&values)[kCount], const Place& corner) {
-        params.epilogue.store<Format>(values, corner);
-      });
+  for_each_fragment<kCount, 2>(sums, [&](float(&values)[kCount], int i) {
+    const Place corner{tile.row + row + 16 * i, tile.column + column, tile.inner, tile.outer};
+    params.epilogue.finish<Format>(values, corner);
+  });
 }
 
 // The buffers are a, b, out, bias and residual.

@@ -4,18 +4,35 @@
 // columns 2 (l % 4) and the next, first in row l / 4 and then eight rows below.
 #pragma once
 
-#include "../ptx/overlap.cuh"
 #include "activation.cuh"
 #include "format.cuh"
 #include "strided.cuh"
 
 namespace pmpp::matmul {
 
-// Registers have no run-time index. Moving a queue up lets a loop hold one copy of a long body.
-template <int kRun, typename Value, int kAll>
-__device__ __forceinline__ void drop_front(Value (&queue)[kAll]) {
+// Calls `body(values, i)` on a copy of each run of `kCount` in `sums`. Registers have no run-time
+// index, so the runs queue up behind the first; that way the loop holds one copy of a long body.
+template <int kCount, int kFragments, typename Body>
+__device__ __forceinline__ void for_each_fragment(const float* sums, Body body) {
+  float queue[kFragments * kCount];
 #pragma unroll
-  for (int i = kRun; i < kAll; ++i) queue[i - kRun] = queue[i];
+  for (int i = 0; i < kFragments * kCount; ++i) queue[i] = sums[i];
+#pragma unroll 1
+  for (int fragment = 0; fragment < kFragments; ++fragment) {
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = queue[i];
+    body(values, fragment);
+#pragma unroll
+    for (int i = kCount; i < kFragments * kCount; ++i) queue[i - kCount] = queue[i];
+  }
+}
+
+// Adds two 16-bit terms to `values[0]` and `values[1]`.
+template <typename Format>
+__device__ __forceinline__ void add_pair(float* values, uint32_t pair) {
+  const float2 terms = Format::unpack(pair);
+  values[0] = __fadd_rn(values[0], terms.x), values[1] = __fadd_rn(values[1], terms.y);
 }
 
 struct Epilogue {
@@ -42,27 +59,40 @@ struct Epilogue {
     return place.row < m && place.column < n;
   }
 
-  // `sums` holds `kFragments` fragments of the product, the i-th at `corner_of(i)`. Calls
-  // `write(values, corner)` with the result for each that begins inside the matrix.
-  template <typename Format, int kCount, int kFragments, typename CornerOf, typename Write>
-  __device__ __forceinline__ void for_each_result(const float* sums, CornerOf corner_of,
-                                                  Write write) const {
-    float queue[kFragments * kCount];
+  // Turns the fragment of the product at `corner` into the result, and writes it.
+  template <typename Format, int kCount>
+  __device__ __forceinline__ void finish(float (&values)[kCount], const Place& corner) const {
+    if (!contains(corner)) return;
+    add<Format>(values, bias, corner);
+    activate(values, activation);
+    add<Format>(values, residual, corner);
+    store<Format>(values, corner);
+  }
+
+  // Adds a fragment of `matrix`, if there is one. All loads are issued before the first is used.
+  template <typename Format, int kCount>
+  __device__ __forceinline__ void add(float (&values)[kCount], const Strided& matrix,
+                                      const Place& corner) const {
+    if (!matrix.data) return;
+    if (!Format::kNarrow || matrix.wide) {
+      float terms[kCount] = {};
+      visit<float, 1, kCount>(matrix, corner, [&](int i, float* from) { terms[i] = *from; });
 #pragma unroll
-    for (int i = 0; i < kFragments * kCount; ++i) queue[i] = sums[i];
-#pragma unroll 1
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const Place corner = corner_of(fragment);
-      if (contains(corner)) {
-        float values[kCount];
+      for (int i = 0; i < kCount; ++i) values[i] = __fadd_rn(values[i], terms[i]);
+    } else if constexpr (Format::kNarrow) {
+      uint32_t pairs[kCount / 2] = {};
+      if (matrix.paired) {
+        visit<uint32_t, 2, kCount>(matrix, corner,
+                                   [&](int i, uint32_t* from) { pairs[i / 2] = *from; });
+      } else {
+        uint32_t singles[kCount] = {};
+        visit<uint16_t, 1, kCount>(matrix, corner,
+                                   [&](int i, uint16_t* from) { singles[i] = *from; });
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) values[i] = queue[i];
-        if (bias.data) add<Format>(values, bias, corner);
-        activate(values, activation);
-        if (residual.data) add<Format>(values, residual, corner);
-        write(values, corner);
+        for (int i = 0; i < kCount; i += 2) pairs[i / 2] = singles[i + 1] << 16 | singles[i];
       }
-      drop_front<kCount>(queue);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) add_pair<Format>(values + i, pairs[i / 2]);
     }
   }
 
@@ -88,20 +118,6 @@ struct Epilogue {
     }
   }
 
-  // Asks L2 for the residual under a warp's 16 rows by `columns`, well before it is added.
-  __device__ __forceinline__ void prefetch(Place corner, int columns) const {
-    if (!residual.data || !residual.paired) return;
-    const int lane = threadIdx.x % 32, per_line = residual.wide ? 32 : 64;
-    const int end = min(n, corner.column + columns);
-    corner.row += lane % 16;
-    if (corner.row >= m) return;
-#pragma unroll 1
-    for (corner.column += lane / 16 * per_line; corner.column < end;
-         corner.column += 2 * per_line) {
-      ptx::prefetch_to_l2(residual.at(corner));
-    }
-  }
-
  private:
   // Calls `access(i, address)` for each run of `kRun` of a lane's values that lies in the matrix.
   template <typename Unit, int kRun, int kCount, typename Access>
@@ -122,35 +138,6 @@ struct Epilogue {
         }
       }
     }
-  }
-
-  // All loads are issued before the first is used.
-  template <typename Format, int kCount>
-  __device__ __forceinline__ void add(float (&values)[kCount], const Strided& matrix,
-                                      const Place& corner) const {
-    float terms[kCount] = {};
-    if (!Format::kNarrow || matrix.wide) {
-      visit<float, 1, kCount>(matrix, corner, [&](int i, float* from) { terms[i] = *from; });
-    } else if constexpr (Format::kNarrow) {
-      uint32_t pairs[kCount / 2] = {};
-      if (matrix.paired) {
-        visit<uint32_t, 2, kCount>(matrix, corner,
-                                   [&](int i, uint32_t* from) { pairs[i / 2] = *from; });
-      } else {
-        uint32_t singles[kCount] = {};
-        visit<uint16_t, 1, kCount>(matrix, corner,
-                                   [&](int i, uint16_t* from) { singles[i] = *from; });
-#pragma unroll
-        for (int i = 0; i < kCount; i += 2) pairs[i / 2] = singles[i + 1] << 16 | singles[i];
-      }
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const float2 pair = Format::unpack(pairs[i / 2]);
-        terms[i] = pair.x, terms[i + 1] = pair.y;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = __fadd_rn(values[i], terms[i]);
   }
 };
 

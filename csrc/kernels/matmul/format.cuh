@@ -67,12 +67,13 @@ struct SplitFloat32 {
   // Adds one slab's product to `total`. `multiply(order)` adds to `part` the products of plane i
   // of a and plane j of b with i + j = order; those past order 2 are below fp32's last bit.
   // Tensor cores truncate as they add, so small terms go first and the total stays out of them.
+  // Between slabs `part`, zero at first, keeps what the total lost to rounding.
   template <int kCount, typename Multiply>
   static __device__ __forceinline__ void add_slab(float (&total)[kCount], float (&part)[kCount],
                                                   Multiply multiply) {
 #pragma unroll
-    for (float& x : part) x = 0.f;
-    multiply(2);
+    for (float& x : part) x = __fmul_rn(x, kPlaneScale * kPlaneScale);
+ multiply(2);
 #pragma unroll
     for (float& x : part) x = __fmul_rn(x, 1 / kPlaneScale);
     multiply(1);
@@ -81,7 +82,11 @@ struct SplitFloat32 {
     for (float& x : part) x = isfinite(x) ? __fmul_rn(x, 1 / kPlaneScale) : 0.f;
     multiply(0);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) total[i] = __fadd_rn(total[i], part[i]);
+    for (int i = 0; i < kCount; ++i) {
+      const float sum = __fadd_rn(total[i], part[i]);
+      part[i] = __fsub_rn(part[i], __fsub_rn(sum, total[i]));
+      total[i] = sum;
+    }
   }
 };
 

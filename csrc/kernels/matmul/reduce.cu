@@ -1,6 +1,7 @@
 // Adds the partial sums of a split K, always in the same order, and applies the epilogue.
 // With no partial sums at all it serves K = 0.
 #include "../driver.h"
+#include "../ptx/overlap.cuh"
 #include "epilogue.cuh"
 
 namespace pmpp::matmul {
@@ -41,9 +42,7 @@ __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Param
       sums[2 * i] += pair.x, sums[2 * i + 1] += pair.y;
     }
   }
-  epilogue.for_each_result<Format, 4, 1>(
-      sums, [&](int) { return corner; },
-      [&](const float (&values)[4], const Place& at) { epilogue.store<Format>(values, at); });
+  epilogue.finish<Format>(sums, corner);
 }
 
 // The buffers are the partial sums, out, bias and residual.

@@ -16,54 +16,51 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// How L2 ranks the lines that a copy touches.
-__device__ __forceinline__ uint64_t cache_policy(bool evict_first) {
-  uint64_t policy;
-  if (evict_first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
-
 __device__ __forceinline__ void tma_prefetch_to_l2(const CUtensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                PMPP_CORNER(at)
                : "memory");
 }
 
+#define PMPP_TMA_LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
 // Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
 __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, Corner at,
-                                         uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), PMPP_CORNER(at), "r"(barrier), "l"(policy)
-      : "memory");
+                                         uint32_t barrier) {
+  asm volatile(PMPP_TMA_LOAD " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map),
+               PMPP_CORNER(at), "r"(barrier)
+               : "memory");
+}
+
+// The same, for lines that L2 should give up first. Only for data that one block reads: with any
+// cache hint, even the default policy, blocks that share lines get a third less bandwidth.
+__device__ __forceinline__ void tma_load_once(uint32_t to, const CUtensorMap& map, Corner at,
+                                              uint32_t barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(PMPP_TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+               "l"(&map), PMPP_CORNER(at), "r"(barrier), "l"(policy)
+               : "memory");
 }
 
 // One read of L2 delivers to the same address, and barrier, in each block of `blocks`.
 __device__ __forceinline__ void tma_multicast(uint32_t to, const CUtensorMap& map, Corner at,
-                                              uint32_t barrier, uint16_t blocks, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
-      "l"(&map), PMPP_CORNER(at), "r"(barrier), "h"(blocks), "l"(policy)
-      : "memory");
+                                              uint32_t barrier, uint16_t blocks) {
+  asm volatile(PMPP_TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+               "l"(&map), PMPP_CORNER(at), "r"(barrier), "h"(blocks)
+               : "memory");
 }
 
 // Clips to the tensor's edge in whole 16-byte units.
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, uint32_t from,
-                                          uint64_t policy) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, uint32_t from) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%0, {%1, %2, %3, %4}], [%5], %6;\n"
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      PMPP_CORNER(at), "r"(from), "l"(policy)
+      PMPP_CORNER(at), "r"(from)
       : "memory");
 }
 
+#undef PMPP_TMA_LOAD
 #undef PMPP_CORNER
 
 // Returns once all but the newest `kPending` of this thread's stores have read their source.

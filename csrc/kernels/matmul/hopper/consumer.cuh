@@ -33,7 +33,7 @@ class Consumer {
     for (; item < count; item += stride) {
       Place corner = walk.tile<Shape>(params_, item);
       corner.row += warp_row_;
-      prefetch_residual(corner);
+      if (!params_.plain) writer_.read_early(corner);
       // Alternating consumers hand the ring over, so one's epilogue runs under the other's
       // products.
       if (params_.alternate && item != walk.first) {
@@ -53,12 +53,12 @@ class Consumer {
         multiply_planes(sums[0]);
         hand_over();
       }
-      if (Format::kNarrow && (!Shape::kHolds || params_.plain)) {
+      if (Format::kNarrow && (params_.plain || !(Shape::kHolds || Shape::kReadsEarly))) {
         writer_.hold(&sums[0][0], corner);
         if (Shape::kHolds && !params_.alternate && item + stride < count) continue;
         writer_.write_all();
       } else {
-        writer_.write_fused(&sums[0][0], corner);
+        writer_.write_fused(&sums[0][0]);
       }
       // The assembler takes the next product to read these; zeroing them here frees their
       // registers for the writer.
@@ -104,7 +104,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void multiply_planes(float (&total)[Shape::kWidth / 2]) {
-    Sums part;
+    Sums part = {};
 #pragma unroll 1
     for (int step = 0; step < params_.k_steps; ++step, ring_.advance()) {
       ring_.wait_until_full();
@@ -156,14 +156,6 @@ class Consumer {
   // Every block of the cluster may have written to the stage, so lane r tells block r.
   __device__ __forceinline__ void release(uint32_t empty) const {
     if (threadIdx.x % 32 < params_.cluster_size) ptx::barrier_arrive(empty + peer_);
-  }
-
-  __device__ __forceinline__ void prefetch_residual(Place corner) const {
-    if (params_.plain) return;
-#pragma unroll 1
-    for (int i = 0; i < Shape::kStack; ++i, corner.row += 64) {
-      params_.epilogue.prefetch(corner, Shape::kWidth);
-    }
   }
 
   const Params& params_;

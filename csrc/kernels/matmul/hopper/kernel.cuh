@@ -7,8 +7,8 @@
 
 namespace pmpp::matmul::hopper {
 
-// 2 × 232 + 40 registers for each of 128 threads fill the register file.
-constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
+// 2 × 240 + 24 registers for each of 128 threads fill the register file.
+constexpr int kConsumerRegisters = 240, kProducerRegisters = 24;
 
 template <typename Shape>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Params params) {

@@ -24,15 +24,14 @@ class TensorLayout {
     swizzle_ = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                  : CU_TENSOR_MAP_SWIZZLE_32B;
-    promotion_ = static_cast<CUtensorMapL2promotion>(settings.integer("promotion"));
-  }
+    }
 
   void encode(CUtensorMap& map, void* address) const {
     static const auto encode_tiled = PMPP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
     constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1};
     if (sizes_[0] == 0) return;
     check(encode_tiled(&map, type_, 4, address, sizes_, strides_, box_, kEveryElement,
-                       CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_, promotion_,
+                       CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encoding a tensor map");
   }
@@ -40,7 +39,6 @@ class TensorLayout {
  private:
   CUtensorMapDataType type_{};
   CUtensorMapSwizzle swizzle_{};
-  CUtensorMapL2promotion promotion_{};
   cuuint64_t sizes_[4] = {}, strides_[3] = {};
   cuuint32_t box_[4] = {1, 1, 1, 1};
 };
@@ -48,7 +46,7 @@ class TensorLayout {
 Feed read_feed(const Settings& settings, const std::string& operand) {
   const auto get = [&](const char* name) -> int { return settings.integer(operand + "_" + name); };
   return {get("transposed"), get("slab_bytes"), get("offset"), get("boxes"),    get("panel"),
-          get("sharers"),    get("inner"),      get("outer"),  get("prefetch"), get("evict_first")};
+          get("sharers"),    get("inner"),      get("outer"),  get("prefetch"), get("read_once")};
 }
 
 Params read_params(const Settings& settings) {
@@ -69,8 +67,7 @@ Params read_params(const Settings& settings) {
           get("staging_buffers"),
           get("barrier_offset"),
           static_cast<Store>(get("store")),
-          get("store_evict_first"),
-          get("plain"),
+          get("plain"), get("early_bias"), get("early_residual"),
           Epilogue(settings)};
 }
 

@@ -25,6 +25,8 @@ struct Shape {
   static constexpr int kAccumulators = kStack * kWidth / 2;
   // Whether a finished tile fits in registers, as 16-bit pairs, beside the next one's sums.
   static constexpr bool kHolds = kAccumulators <= 128;
+  // Whether a warp's lanes, two columns each, span a panel; the epilogue's early reads need that.
+  static constexpr bool kReadsEarly = Format::kNarrow && kPanel == 64;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kTakesRegisters = kAccumulators * Format::kPlanes > 64;
 };
@@ -39,7 +41,7 @@ struct Feed {
   int sharers;       // blocks that need the same tile; each fetches a share for all
   int inner, outer;  // 0 where it is broadcast along that batch dimension, else 1
   int prefetch;      // stages that L2 is asked for while the previous kernel still runs
-  int evict_first;
+  int read_once;  // no other block reads the same lines
 };
 
 enum class Store { kTma, kStaged, kDirect };
@@ -57,8 +59,10 @@ struct Params {
   int stages, stage_bytes;
   int staging_offset, staging_buffers, barrier_offset;
   Store store;
-  int store_evict_first;
   int plain;  // no bias, activation or residual, and not stored directly
+  // Fetched before the tile's product begins: a 16-bit bias for each column into registers, and an
+  // aligned 16-bit residual into staging, which then has a buffer for every panel.
+  int early_bias, early_residual;
   Epilogue epilogue;
 };
 

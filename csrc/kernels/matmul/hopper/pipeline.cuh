@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../../ptx/barrier.cuh"
+#include "../../ptx/overlap.cuh"
 #include "params.cuh"
 
 namespace pmpp::matmul::hopper {

@@ -32,7 +32,6 @@ class Producer {
   }
 
   __device__ __forceinline__ void run(Ring ring) const {
-    const uint64_t policy = ptx::cache_policy(feed_.evict_first);
     Place tile = walk_.tile<Shape>(params_, walk_.first);
 #pragma unroll 1
     for (int step = 0; step < feed_.prefetch; ++step) {
@@ -47,9 +46,8 @@ class Producer {
         ptx::barrier_expect(ring.full(), Shape::kSlabs * feed_.slab_bytes);
         for_each_box(tile, step, [&](int offset, ptx::Corner at) {
           if (feed_.sharers > 1) {
-            ptx::tma_multicast(ring.data() + offset, map_, at, ring.full(), receivers_, policy);
-          } else {
-            ptx::tma_load(ring.data() + offset, map_, at, ring.full(), policy);
+            ptx::tma_multicast(ring.data() + offset, map_, at, ring.full(), receivers_); } else if (feed_.read_once) { ptx::tma_load_once(ring.data() + offset, map_, at, ring.full()); } else {
+            ptx::tma_load(ring.data() + offset, map_, at, ring.full());
           }
         });
       }
@@ -77,12 +75,11 @@ class Producer {
                     (kPlanar ? 0 : slab * Shape::kSlabDepth);
       ptx::Corner at = {feed_.transposed ? row : k, (feed_.transposed ? k : row) + share_start_,
                         inner, outer + (kPlanar ? slab : 0)};
-      int offset = share_offset_ + slab * feed_.slab_bytes, box = 0;
+      int offset = share_offset_ + slab * feed_.slab_bytes;
 #pragma unroll 1
-      do {
+      for (int box = 0; box < feed_.boxes; ++box, offset += box_stride_, at.x += feed_.panel) {
         copy(offset, at);
-        offset += box_stride_, at.x += feed_.panel;
-      } while (++box < feed_.boxes);
+      }
     }
   }
 

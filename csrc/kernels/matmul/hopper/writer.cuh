@@ -1,48 +1,25 @@
-// The epilogue: each consumer warp writes its own rows, so no warp waits for another.
+// The epilogue, in panels of 16 rows. Each consumer warp writes its own, so none waits for another.
 #pragma once
 
-#include "../../ptx/mma.cuh"
-#include "../../ptx/tma.cuh"
-#include "pipeline.cuh"
+#include "staging.cuh"
 
 namespace pmpp::matmul::hopper {
 
-// Works in panels of 16 rows. A 16-bit panel passes through shared memory, which turns the
-// accumulators' scattered pairs into whole rows.
 template <typename Shape>
 class Writer {
   using Format = typename Shape::Format;
-  static constexpr int kPanel = Shape::kPanel, kRowBytes = 2 * kPanel;
-  static constexpr int kPanelBytes = 16 * kRowBytes;
+  static constexpr int kPanel = Shape::kPanel;
+  static constexpr unsigned kAcross = Shape::kWidth / kPanel;
+  using Values = float[kPanel / 2];
 
  public:
   __device__ __forceinline__ Writer(const Params& params, char* shared, int warp)
-      : params_(params),
-        staging_(shared + params.staging_offset + warp * params.staging_buffers * kPanelBytes) {}
-
-  // Applies the epilogue to the warp's sums, whose corner is `first`, and writes them.
-  __device__ __forceinline__ void write_fused(const float* sums, const Place& first) {
-    corner_ = first;
-    const Epilogue& epilogue = params_.epilogue;
-    epilogue.for_each_result<Format, kPanel / 2, Shape::kPanels>(
-        sums, [&](int panel) { return corner_of(panel); },
-        [&](const float (&values)[kPanel / 2], const Place& corner) {
-          if (!Format::kNarrow || params_.store == Store::kDirect) {
-            epilogue.store<Format>(values, corner);
-          } else {
-            uint32_t pairs[kPanel / 4];
-            round(pairs, values);
-            write_staged(pairs, 0, corner);
-          }
-        });
-    // Nothing is held; saying so frees those registers for the code above.
-#pragma unroll
-    for (uint32_t& pair : held_) pair = 0;
-  }
+      : params_(params), epilogue_(params.epilogue), staging_(params, shared, warp) {}
 
   // Rounds a plain product, for `write_one` to write while the tensor cores work on the next.
+  // `first` is the corner of the warp's first panel.
   __device__ __forceinline__ void hold(const float* sums, const Place& first) {
-    corner_ = first;
+    first_ = first;
     round(held_, sums);
     next_ = 0;
   }
@@ -52,7 +29,8 @@ class Writer {
   }
 
   __device__ __forceinline__ void write_one() {
-    write_staged(held_, next_, corner_of(next_));
+    const Place corner = corner_of(next_);
+    if (epilogue_.contains(corner)) staging_.write(staging_.claim(), held_, next_, corner);
     ++next_;
   }
 
@@ -61,13 +39,54 @@ class Writer {
     while (holding()) write_one();
   }
 
+  // Starts a tile that `write_fused` will end. A load made then would queue behind the producers'.
+  __device__ __forceinline__ void read_early(const Place& first) {
+    first_ = first;
+    if constexpr (Shape::kReadsEarly) {
+      if (params_.early_residual) {
+        staging_.drain();
+#pragma unroll 1
+        for (int panel = 0; panel < Shape::kPanels; ++panel) staging_.fetch(panel, corner_of(panel));
+      }
+#pragma unroll
+      for (int i = 0; i < kAcross; ++i) {
+        Place place = corner_of(i);
+        place.column += threadIdx.x % 32 * 2;
+        const bool wanted = params_.early_bias && place.column < epilogue_.n;
+        bias_[i] = wanted ? *reinterpret_cast<const uint32_t*>(epilogue_.bias.at(place)) : 0;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_fused(const float* sums) {
+    const bool staged = Shape::kReadsEarly && params_.early_residual;
+    ptx::copy_wait<0>();
+    __syncwarp();
+    for_each_fragment<kPanel / 2, Shape::kPanels>(sums, [&](Values& values, int panel) {
+      const Place corner = corner_of(panel);
+      if (!epilogue_.contains(corner)) return;
+      add_bias(values, panel, corner);
+      activate(values, epilogue_.activation);
+      add_residual(values, panel, corner);
+      if (Shape::kHolds && (!Format::kNarrow || params_.store == Store::kDirect)) {
+        epilogue_.store<Format>(values, corner);
+      } else {
+        uint32_t pairs[kPanel / 4];
+        round(pairs, values);
+        staging_.write(staged ? panel : staging_.claim(), pairs, 0, corner);
+      }
+    });
+    // Nothing is held; saying so frees those registers for the code above.
+#pragma unroll
+    for (uint32_t& pair : held_) pair = 0;
+  }
+
   // Shared memory must outlive the stores that read it.
-  __device__ __forceinline__ void close() const { ptx::tma_store_wait<0>(); }
+  __device__ __forceinline__ void close() const { staging_.drain(); }
 
  private:
   __device__ __forceinline__ Place corner_of(int panel) const {
-    constexpr unsigned kAcross = Shape::kWidth / kPanel;
-    Place corner = corner_;
+    Place corner = first_;
     corner.row += panel / kAcross * 64;
     corner.column += panel % kAcross * kPanel;
     return corner;
@@ -81,79 +100,48 @@ class Writer {
     }
   }
 
-  // TMA's swizzle for rows of this width, which also keeps stmatrix free of bank conflicts.
-  static __device__ __forceinline__ uint32_t swizzled(int row, int byte) {
-    const uint32_t offset = row * kRowBytes + byte;
-    return offset ^ (offset >> 3 & (kRowBytes - 16));
-  }
-
-  // Registers have no run-time index, so every panel's stores are there and one's are enabled.
-  template <int kCount>
-  static __device__ __forceinline__ void stage(uint32_t buffer, const uint32_t (&pairs)[kCount],
-                                               int panel) {
-    constexpr int kStores = kPanel / 16;
-    const int lane = threadIdx.x % 32;
-    const uint32_t first = swizzled(lane % 16, lane / 16 * 16);
+  __device__ __forceinline__ void add_bias(Values& values, int panel, const Place& corner) const {
+    if constexpr (Shape::kReadsEarly) {
+      if (params_.early_bias) {
+        uint32_t mine = 0;
 #pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      ptx::store_matrices(buffer + (first ^ 32 * (i % kStores)), pairs + 4 * i,
-                          i / kStores == panel);
-    }
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void write_staged(const uint32_t (&pairs)[kCount], int panel,
-                                               const Place& corner) {
-    if (!params_.epilogue.contains(corner)) return;
-    if (params_.staging_buffers == 1) {
-      ptx::tma_store_wait<0>();
-    } else {
-      ptx::tma_store_wait<1>();
-      turn_ ^= kPanelBytes;
-    }
-    __syncwarp();
-    const uint32_t buffer = __cvta_generic_to_shared(staging_ + turn_);
-    stage(buffer, pairs, panel);
-    ptx::publish_to_tma();
-    __syncwarp();
-    if (params_.store != Store::kTma) {
-      copy_rows(staging_ + turn_, corner);
-    } else if (threadIdx.x % 32 == 0) {
-      ptx::tma_store(params_.maps[2], {corner.column, corner.row, corner.inner, corner.outer},
-                     buffer, ptx::cache_policy(params_.store_evict_first));
-    }
-    __syncwarp();
-  }
-
-  // For an `out` that TMA cannot address: lanes lie along a row, one element each.
-  __device__ __forceinline__ void copy_rows(const char* buffer, Place corner) const {
-    const Epilogue& epilogue = params_.epilogue;
-    const int lane = threadIdx.x % 32, rows = min(16, epilogue.m - corner.row);
-    corner.column += lane;
-    const int room = min(kPanel - lane, epilogue.n - corner.column);
-    char* to = epilogue.out.at(corner);
-#pragma unroll 1
-    for (int top = 0; top < rows; top += 4) {
+        for (int i = 0; i < kAcross; ++i) mine |= i == panel % kAcross ? bias_[i] : 0;
 #pragma unroll
-      for (int row = 0; row < 4; ++row, to += epilogue.out.row) {
-#pragma unroll
-        for (int column = 0; column < kPanel; column += 32) {
-          const char* from = buffer + swizzled(top + row, 2 * (lane % kPanel + column));
-          const uint16_t value = *reinterpret_cast<const uint16_t*>(from);
-          if (column < room && top + row < rows) {
-            *reinterpret_cast<uint16_t*>(to + column * epilogue.out.column) = value;
-          }
+        for (int i = 0; i < kPanel / 2; i += 4) {
+          const uint32_t pair = __shfl_sync(~0u, mine, i + threadIdx.x % 4);
+          add_pair<Format>(values + i, pair);
+          add_pair<Format>(values + i + 2, pair);
         }
+        return;
       }
     }
+    if constexpr (Shape::kHolds) epilogue_.add<Format>(values, epilogue_.bias, corner);
+  }
+
+  __device__ __forceinline__ void add_residual(Values& values, int panel,
+                                               const Place& corner) const {
+    if constexpr (Shape::kReadsEarly) {
+      if (params_.early_residual) {
+#pragma unroll
+        for (int move = 0; move < kPanel / 16; ++move) {
+          uint32_t pairs[4];
+          staging_.read(pairs, panel, move);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) add_pair<Format>(values + 8 * move + 2 * i, pairs[i]);
+        }
+        return;
+      }
+    }
+    if constexpr (Shape::kHolds) epilogue_.add<Format>(values, epilogue_.residual, corner);
   }
 
   const Params& params_;
-  char* const staging_;
-  int turn_ = 0;
-  Place corner_ = {};
+  const Epilogue& epilogue_;
+  Staging<kPanel> staging_;
+  Place first_ = {};
   int next_ = Shape::kPanels;
   uint32_t held_[Shape::kAccumulators / 2] = {};
+  uint32_t bias_[kAcross] = {};  // columns 2 l and 2 l + 1 of each panel, in lane l
 };
 
 }  // namespace pmpp::matmul::hopper

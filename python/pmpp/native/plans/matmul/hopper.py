@@ -12,6 +12,8 @@ from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
 SLAB_BYTES = 128
 MAX_STAGES = 32
 BARRIER_BYTES = 16 * MAX_STAGES
+#: A consumer with more sums than this has no registers for the general epilogue.
+MAX_FREE_SUMS = 128 * 128
 KNOBS: dict = {}
 
 
@@ -65,9 +67,13 @@ def step(product: Product, form: str, tiling: Tiling, split_depth: int, card: Ca
     panels = 0 if store == Store.DIRECT else 4 * tiling.consumers * 16 * 2 * tiling.panel
     overrun = max(0, tiling.height - a_rows - slabs * tiling.width) * SLAB_BYTES
     room = KNOBS.get("smem", card.shared_memory) - BARRIER_BYTES
+    early_bias, early_residual = early_reads(product, tiling)
+    buffers = tiling.rows * tiling.width // (64 * tiling.panel) if early_residual else KNOBS.get("buffers", 1)
     needed = k_steps * ceil_div(items, clusters)
-    stages = max(2, min((room - max(panels, overrun)) // stage_bytes, needed, MAX_STAGES))
-    buffers = 2 if stages * stage_bytes + 2 * panels <= room else 1
+    stages = (room - max(buffers * panels, overrun)) // stage_bytes
+    stages = max(2, min(stages, needed, MAX_STAGES))
+    if stages * stage_bytes + 2 * panels <= room:
+        buffers = max(buffers, 2)
     barrier_offset = stages * stage_bytes + max(buffers * panels, overrun)
 
     prefetch = min(KNOBS.get("prefetch", 0), k_steps)
@@ -79,10 +85,10 @@ def step(product: Product, form: str, tiling: Tiling, split_depth: int, card: Ca
         "b_offset": slabs * a_rows * SLAB_BYTES,
         "a_prefetch": prefetch,
         "b_prefetch": prefetch,
-        "a_evict_first": KNOBS.get("ea", 0),
-        "b_evict_first": KNOBS.get("eb", 0),
-        "store_evict_first": KNOBS.get("eo", 0),
-        "promotion": KNOBS.get("promotion", 3),
+        "a_read_once": 0,
+        "b_read_once": KNOBS.get("eb", 0),
+        "early_bias": early_bias,
+        "early_residual": early_residual,
         "out_map": _tensor_map(product.out, product, product.m, product.n, (tiling.panel, 16))
         if store == Store.TMA
         else (),
@@ -110,9 +116,34 @@ def step(product: Product, form: str, tiling: Tiling, split_depth: int, card: Ca
     )
 
 
+def early_reads(product: Product, tiling: Tiling) -> tuple[bool, bool]:
+    """Whether the bias, and the residual, are fetched before a tile's product begins."""
+    bias, residual = product.bias, product.residual
+    if tiling.panel != 64 or product.out.itemsize != 2:
+        return False, False
+    return (
+        bias is not None and bias.itemsize == 2 and bias.row == 0 and bias.is_paired(product.n),
+        residual is not None
+        and residual.itemsize == 2
+        and residual.has_aligned_rows(product.n, VECTOR_BYTES)
+        and tiling.rows * tiling.width <= MAX_FREE_SUMS,
+    )
+
+
+def can_finish(product: Product, tiling: Tiling) -> bool:
+    """Whether the kernel has the registers for this product's epilogue."""
+    if tiling.rows * tiling.width <= MAX_FREE_SUMS:
+        return True
+    if product.out.itemsize != 2 or product.residual is not None:
+        return False
+    if not product.fused:
+        return True
+    return tiling.panel == 64 and (product.bias is None or early_reads(product, tiling)[0])
+
+
 def _store(product: Product) -> Store:
     out = product.out
-    if out.itemsize == 4 or KNOBS.get("direct"):
+    if out.itemsize == 4 :
         return Store.DIRECT
     # TMA would write all of a row's last 16 bytes.
     whole_vectors = product.n * out.itemsize % VECTOR_BYTES == 0

@@ -47,10 +47,14 @@ class View(NamedTuple):
         starts = math.gcd(self.misalignment, self.row, self.inner, self.outer)
         return contiguous and starts % alignment == 0
 
+    def is_paired(self, columns: int) -> bool:
+        """Whether every even column and the next can be moved as one."""
+        return columns % 2 == 0 and self.has_aligned_rows(columns, 2 * self.itemsize)
+
     def strided(self, columns: int) -> tuple[int, ...]:
         """The fields of a `Strided` in strided.cuh."""
-        paired = columns % 2 == 0 and self.has_aligned_rows(columns, 2 * self.itemsize)
-        return (self.row, self.column, self.inner, self.outer, self.itemsize, paired)
+        strides = (self.row, self.column, self.inner, self.outer)
+        return (*strides, self.itemsize, self.is_paired(columns))
 
 
 @dataclass(frozen=True)

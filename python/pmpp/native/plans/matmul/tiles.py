@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from pmpp.native.plans.matmul.hopper import Tiling
+from pmpp.native.plans.matmul.hopper import Tiling, can_finish
 from pmpp.native.plans.matmul.product import Product
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div
 
 _SIXTEEN_BIT = (
-    (64, 16, 256), (64, 32, 64), (64, 32, 128), (64, 64, 64), (64, 64, 128), (64, 96, 64), (64, 128, 64), (64, 160, 64),
+    (64, 16, 256), (64, 32, 64), (64, 32, 128), (64, 64, 64), (64, 64, 128), (64, 96, 64), (64, 128, 64), (64, 128, 128), (64, 96, 128), (64, 160, 64),
     (64, 192, 64), (64, 224, 64), (64, 256, 64), (128, 128, 64), (128, 160, 64), (128, 192, 64),
 )
 #: Rows, width and depth of the kernels in csrc/kernels/matmul/hopper.
@@ -22,9 +22,8 @@ KERNELS = {
 
 def candidates(product: Product, form: str, card: Card, may_split: bool) -> Iterator[Tiling]:
     """Every tiling that can compute `product`."""
-    plain = not product.fused and product.out.itemsize == 2
     for rows, width, depth in KERNELS[form]:
-        if rows * width > 128 * 128 and not plain:
+        if not can_finish(product, Tiling(rows, width, depth)):
             continue
         for consumers, alternate in ((1, False), (2, False), (2, True)):
             for cluster in ((1, 1), (2, 1), (1, 2)):
@@ -41,7 +40,7 @@ def cycles(product: Product, tiling: Tiling, card: Card) -> float:
     tiles = ceil_div(product.m, tiling.height * down) * ceil_div(product.n, tiling.width * across) * product.count * down * across * tiling.splits
     waves = ceil_div(tiles, card.multiprocessors)
     h, w = tiling.height, tiling.width
-    slab = max(h * w / 32 * (1.1 if tiling.consumers == 1 else 1), h / 64 * (64 + w), (min(h, product.m) / across + w / down) * 128 / 36) + (h + w) * .1
+    slab = max(h * w / 32 * (1.1 if tiling.consumers == 1 else 1), h / 64 * (64 + w), (min(h, product.m) + w) * 128 / 55) + (h + w) * .1
     epilogue = h * w / 20
     return waves * slab * ceil_div(product.k // tiling.splits, tiling.depth) * tiling.depth / 64 + epilogue * (waves * 3 if product.fused and not tiling.alternate else 1) + 400 * (down * across > 1) + 4000 * (tiling.splits > 1)
 
