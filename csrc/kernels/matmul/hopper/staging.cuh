@@ -1,0 +1,131 @@
+// A consumer warp's own shared memory. A panel of 16 rows passes through it, which turns the
+// accumulators' scattered pairs into whole rows for `out`, and the residual's rows into pairs.
+#pragma once
+
+#include "../../ptx/mma.cuh"
+#include "../../ptx/tma.cuh"
+#include "params.cuh"
+
+namespace pmpp::matmul::hopper {
+
+template <int kPanel>
+class Staging {
+  static constexpr int kRowBytes = 2 * kPanel, kPanelBytes = 16 * kRowBytes;
+  // A matrix instruction moves 16 columns, in four pairs a lane.
+  static constexpr int kMoves = kPanel / 16;
+
+ public:
+  __device__ __forceinline__ Staging(const Params& params, char* shared, int warp)
+      : params_(params),
+        start_(shared + params.staging_offset + warp * params.staging_buffers * kPanelBytes) {}
+
+  // Returns once no store reads any buffer.
+  __device__ __forceinline__ void drain() const {
+    ptx::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+  // One of the first two buffers, once the store that last used it has read it.
+  __device__ __forceinline__ int claim() {
+    if (params_.staging_buffers == 1) {
+      ptx::tma_store_wait<0>();
+    } else {
+      ptx::tma_store_wait<1>();
+      turn_ ^= 1;
+    }
+    __syncwarp();
+    return turn_;
+  }
+
+  // Starts copying the residual's panel at `corner`. It has landed after `ptx::copy_wait`.
+  __device__ __forceinline__ void fetch(int buffer, Place corner) const {
+    constexpr int kUnits = kRowBytes / 16, kRowsAtOnce = 32 / kUnits;
+    const Epilogue& epilogue = params_.epilogue;
+    const int top = threadIdx.x % 32 / kUnits, unit = threadIdx.x % kUnits;
+    corner.row += top, corner.column += 8 * unit;
+    const int bytes = 2 * min(epilogue.n - corner.column, 8);
+    const char* from = epilogue.residual.at(corner);
+#pragma unroll
+    for (int row = 0; row < 16; row += kRowsAtOnce, from += kRowsAtOnce * epilogue.residual.row) {
+      if (bytes > 0 && corner.row + row < epilogue.m) {
+        ptx::copy_async(address(buffer) + swizzled(top + row, 16 * unit), from, bytes);
+      }
+    }
+    ptx::copy_commit();
+  }
+
+  // A lane's pairs of the `move`-th 16 columns.
+  __device__ __forceinline__ void read(uint32_t (&pairs)[4], int buffer, int move) const {
+    ptx::load_matrices<false>(pairs, lane_row(buffer, move));
+  }
+
+  // Writes panel `panel` of `pairs` to `out` at `corner`.
+  template <int kCount>
+  __device__ __forceinline__ void write(int buffer, const uint32_t (&pairs)[kCount], int panel,
+                                        const Place& corner) const {
+    // Registers have no run-time index, so every panel's stores are there and one's are enabled.
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) {
+      ptx::store_matrices(lane_row(buffer, i % kMoves), pairs + 4 * i, i / kMoves == panel);
+    }
+    if (params_.store == Store::kTma) {
+      ptx::publish_to_tma();
+      __syncwarp();
+      const ptx::Corner at = {corner.column, corner.row, corner.inner, corner.outer};
+      if (threadIdx.x % 32 == 0) ptx::tma_store(params_.maps[2], at, address(buffer));
+    } else {
+      __syncwarp();
+      copy_rows(start_ + buffer * kPanelBytes, corner);
+    }
+    __syncwarp();
+  }
+
+ private:
+  // TMA's swizzle for rows of this width, which also keeps matrix moves free of bank conflicts.
+  static __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t byte) {
+    const uint32_t offset = row * kRowBytes + byte;
+    return offset ^ (offset >> 3 & (kRowBytes - 16));
+  }
+
+  __device__ __forceinline__ uint32_t address(int buffer) const {
+    return __cvta_generic_to_shared(start_ + buffer * kPanelBytes);
+  }
+
+  __device__ __forceinline__ uint32_t lane_row(int buffer, int move) const {
+    return address(buffer) + (swizzled(threadIdx.x % 16, threadIdx.x & 16) ^ 32 * move);
+  }
+
+  // For an `out` that TMA cannot address: lanes lie along a row, one element each.
+  __device__ __forceinline__ void copy_rows(const char* buffer, Place corner) const {
+    constexpr int kRowsAtOnce = 4, kRuns = (kPanel + 31) / 32;
+    const Epilogue& epilogue = params_.epilogue;
+    const int lane = threadIdx.x % 32, rows = min(16, epilogue.m - corner.row);
+    corner.column += lane;
+    const int room = min(kPanel - lane, epilogue.n - corner.column);
+    char* to = epilogue.out.at(corner);
+#pragma unroll 1
+    for (int top = 0; top < rows; top += kRowsAtOnce) {
+      uint16_t values[kRowsAtOnce][kRuns];
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce * kRuns; ++i) {
+        const uint32_t offset = swizzled(top + i / kRuns, 2 * (lane % kPanel + i % kRuns * 32));
+        values[i / kRuns][i % kRuns] = *reinterpret_cast<const uint16_t*>(buffer + offset);
+      }
+#pragma unroll
+      for (int row = 0; row < kRowsAtOnce; ++row, to += epilogue.out.row) {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          if (32 * run < room && top + row < rows) {
+            *reinterpret_cast<uint16_t*>(to + 32 * run * epilogue.out.column) = values[row][run];
+          }
+        }
+      }
+    }
+  }
+
+  const Params& params_;
+  char* const start_;
+  int turn_ = 0;
+};
+
+}  // namespace pmpp::matmul::hopper
