@@ -6,6 +6,7 @@
 
 #include "../divider.cuh"
 #include "../driver.h"
+#include "../ptx/overlap.cuh"
 #include "run.cuh"
 
 namespace pmpp::grayscale {
@@ -21,7 +22,7 @@ struct RowsParams {
   int64_t span, width;
   int64_t image_strides[2], out_strides[2], plane_offsets[3];
   Divider groups_per_row, lines;
-  uint32_t groups, prefetching_blocks;
+  uint32_t groups;
   // Whether interleaved channels are blue first; `plane_offsets` puts planes in order.
   bool reversed;
 };
@@ -47,11 +48,6 @@ class Group {
     for (int i = 0; i < kPlanes; ++i) {
       planes_[i].locate(image_row + column * kStep + (kPlanes > 1 ? p.plane_offsets[i] : 0));
     }
-  }
-
-  __device__ __forceinline__ void prefetch(Span span) const {
-#pragma unroll
-    for (const auto& plane : planes_) plane.prefetch(span);
   }
 
   __device__ __forceinline__ void load(Span span) {
@@ -125,10 +121,6 @@ __global__ void __launch_bounds__(kMostRowThreads) rows_kernel(const RowsParams<
   for (int i = 0; i < kGroups; ++i) {
     groups[i].locate(p, (blockIdx.x * kGroups + i) * blockDim.x + threadIdx.x);
   }
-  if (blockIdx.x < p.prefetching_blocks) {
-#pragma unroll
-    for (const auto& group : groups) group.prefetch(span);
-  }
   ptx::wait_for_earlier_kernels();
 #pragma unroll
   for (auto& group : groups) group.load(span);
@@ -136,11 +128,11 @@ __global__ void __launch_bounds__(kMostRowThreads) rows_kernel(const RowsParams<
   for (auto& group : groups) group.finish(p);
 }
 
-template <typename In, typename Out, int kGroups>
+template <typename In, typename Out>
 auto rows_kernel_for(int64_t planes, int64_t step) {
-  if (planes == 3) return rows_kernel<In, Out, 3, 1, kGroups>;
-  if (step == 3) return rows_kernel<In, Out, 1, 3, kGroups>;
-  if (step == 4) return rows_kernel<In, Out, 1, 4, kGroups>;
+  if (planes == 3) return rows_kernel<In, Out, 3, 1, 1>;
+  if (step == 3) return rows_kernel<In, Out, 1, 3, 1>;
+  if (step == 4) return rows_kernel<In, Out, 1, 4, 1>;
   return rows_kernel<In, Out, 1, 1, 2>;  // With one channel, one group is too little to load.
 }
 
@@ -156,12 +148,9 @@ Step prepare_rows(const Settings& settings) {
   params.groups_per_row = Divider(settings.integer("groups_per_row"));
   params.lines = Divider(settings.integer("lines"));
   params.groups = settings.integer("groups");
-  params.prefetching_blocks = settings.integer("prefetching_blocks");
 
-  const int64_t planes = settings.integer("planes"), step = settings.integer("step");
-  const auto kernel = settings.integer("groups_per_thread") == 1
-                          ? rows_kernel_for<In, Out, 1>(planes, step)
-                          : rows_kernel_for<In, Out, 2>(planes, step);
+  const auto kernel =
+      rows_kernel_for<In, Out>(settings.integer("planes"), settings.integer("step"));
   const Launcher launch(kernel, settings.integer("blocks"), settings.integer("threads"));
   return [=](const Call& call) {
     auto bound = params;

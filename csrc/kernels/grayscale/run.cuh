@@ -1,7 +1,6 @@
 // A thread's run of consecutive image bytes, read as aligned vectors wherever it starts.
 #pragma once
 
-#include "../ptx/overlap.cuh"
 #include "pixel.cuh"
 
 namespace pmpp::grayscale {
@@ -31,12 +30,6 @@ class Run {
   __device__ __forceinline__ void locate(const void* start) {
     skew_ = reinterpret_cast<uintptr_t>(start) % kBytes;
     first_ = static_cast<const uint8_t*>(start) - skew_;
-  }
-
-  __device__ __forceinline__ void prefetch(Span span) const {
-    if (!inside(span)) return;
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) ptx::prefetch_to_l2(first_ + v * kBytes);
   }
 
   __device__ __forceinline__ void load(Span span) {

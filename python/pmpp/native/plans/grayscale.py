@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
@@ -26,30 +25,11 @@ ROW_DTYPES = (
 LAUNCH_LIMIT = 2**31 - 2**16
 #: In narrower rows, most of what a group loads lies outside its row.
 _NARROWEST_ROW = 16
-_THREADS_PER_MULTIPROCESSOR = 2048
+#: Larger blocks are fewer to start, but leave longer gaps as they follow each other.
+_THREADS = 128
 
 
-@dataclass(frozen=True)
-class Config:
-    """A launch shape. Any config gives the same bits."""
-
-    #: At most 512.
-    threads: int
-    #: Vectors of `out` that a thread of the rows kernel fills: 1 or 2.
-    groups: int
-    #: Whether the first wave of blocks fetches into L2 while the kernel before still runs.
-    prefetch: bool
-
-
-def choose(problem: GrayscaleProblem, card: Card) -> Config:
-    """The default config."""
-    # A widening group loads only part of a vector per channel, so a thread takes two.
-    widens = problem.out_dtype.itemsize > problem.dtype.itemsize
-    return Config(threads=128, groups=2 if widens else 1, prefetch=card.arch >= 90)
-
-
-def plan(problem: GrayscaleProblem, card: Card, config: Config | None = None) -> Plan:
-    config = config or choose(problem, card)
+def plan(problem: GrayscaleProblem, card: Card) -> Plan:
     rows = problem.rows
     if (
         rows is not None
@@ -58,8 +38,8 @@ def plan(problem: GrayscaleProblem, card: Card, config: Config | None = None) ->
         and problem.recipe.precision == torch.float32
         and _groups_per_row(problem, rows) * rows.total <= LAUNCH_LIMIT
     ):
-        return Plan([_rows_step(problem, rows, card, config)])
-    return Plan([_strided_step(problem, *piece, config) for piece in _pieces(problem.axes, 0, 0)])
+        return Plan([_rows_step(problem, rows)])
+    return Plan([_strided_step(problem, *piece) for piece in _pieces(problem.axes, 0, 0)])
 
 
 def _kernel(family: str, *dtypes: torch.dtype) -> str:
@@ -85,11 +65,10 @@ def _groups_per_row(problem: GrayscaleProblem, rows: Rows) -> int:
     return ceil_div(pixels - spacing + first % spacing + rows.width, pixels)
 
 
-def _rows_step(problem: GrayscaleProblem, rows: Rows, card: Card, config: Config) -> Step:
+def _rows_step(problem: GrayscaleProblem, rows: Rows) -> Step:
     groups_per_row = _groups_per_row(problem, rows)
     groups = groups_per_row * rows.total
-    groups_per_thread = 2 if problem.channels == 1 else config.groups
-    wave = card.multiprocessors * (_THREADS_PER_MULTIPROCESSOR // config.threads)
+    groups_per_thread = 2 if problem.channels == 1 else 1  # As `rows_kernel_for` has it.
     settings: Settings = {
         **_pixel_settings(problem),
         "planes": rows.planes,
@@ -101,10 +80,8 @@ def _rows_step(problem: GrayscaleProblem, rows: Rows, card: Card, config: Config
         "out_strides": (rows.lines.strides[0], rows.frames.strides[0]),
         "groups_per_row": groups_per_row,
         "groups": groups,
-        "groups_per_thread": groups_per_thread,
-        "threads": config.threads,
-        "blocks": ceil_div(groups, config.threads * groups_per_thread),
-        "prefetching_blocks": wave if config.prefetch else 0,
+        "threads": _THREADS,
+        "blocks": ceil_div(groups, _THREADS * groups_per_thread),
     }
     kernel = _kernel("rows", problem.dtype, problem.out_dtype)
     return Step(kernel, (Buffer("image"), Buffer("out")), settings)
@@ -124,11 +101,7 @@ def _pieces(
 
 
 def _strided_step(
-    problem: GrayscaleProblem,
-    axes: tuple[Axis, ...],
-    out_offset: int,
-    image_offset: int,
-    config: Config,
+    problem: GrayscaleProblem, axes: tuple[Axis, ...], out_offset: int, image_offset: int
 ) -> Step:
     settings: Settings = {
         **_pixel_settings(problem),
@@ -137,7 +110,7 @@ def _strided_step(
         "sizes": [axis.size for axis in axes],
         "image_strides": [axis.strides[1] for axis in axes],
         "out_strides": [axis.strides[0] for axis in axes],
-        "threads": config.threads,
+        "threads": _THREADS,
     }
     buffers = (
         Buffer("image", image_offset * problem.dtype.itemsize),
