@@ -8,7 +8,7 @@ import torch
 from triton_compile import Case, compile_launches
 from vadd_cases import LAYOUTS, random_call
 
-from pmpp.native.plans.vadd import CHUNKS, plan
+from pmpp.native.plans.vadd import plan
 from pmpp.problems.card import H100
 from pmpp.problems.vadd import describe
 
@@ -51,7 +51,6 @@ def test_kernel_choice(layout, kernel):
     for side in 64, 1024, 8192:
         (step,) = steps_for(*LAYOUTS[layout](halves, side))
         assert step.kernel == kernel
-        assert step.settings["chunks"] in CHUNKS[kernel]
 
 
 def test_a_huge_tensor_is_added_in_pieces():

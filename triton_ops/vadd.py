@@ -213,16 +213,22 @@ class Config:
 def choose_config(problem: VaddProblem, card: Card) -> Config:
     # Larger blocks keep more loads in flight; smaller ones spread a small problem over the card.
     share = problem.elements * problem.widest // card.multiprocessors
-    if problem.turning_axis():
-        return Config(16384, 8, column_bytes=256) if share > 32 << 10 else Config(8192, 8)
+    if down := problem.turning_axis():
+        # Without vectors each element needs an address, so the largest tile costs occupancy.
+        vector = VECTOR_BYTES // problem.widest
+        whole = all(problem.axes[i].size % vector == 0 for i in (0, down)) and all(
+            problem.is_aligned(i, 0, vector) or problem.is_aligned(i, down, vector)
+            for i in range(3)
+        )
+        if whole and share > 128 << 10:
+            return Config(32768, 16, column_bytes=256)
+        return Config(16384 if share > 32 << 10 else 8192, 8)
     out = problem.operands[0]
     lead = out.misalignment // out.dtype.itemsize
     steps = problem.axes[0].strides
     if any(steps[i] and not problem.is_aligned(i, 0, 2, lead) for i in range(3)):
         return Config(2048, 4, vectors=False)
-    if share < 8 << 10:
-        return Config(2048, 4, prefetch=True)
-    return Config(4096, 4, prefetch=share < 128 << 10)
+    return Config(4096, 8 if share > 32 << 10 else 4, prefetch=True)
 
 
 def _form(

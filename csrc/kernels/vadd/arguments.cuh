@@ -107,13 +107,9 @@ auto with_chunk(const Settings& settings, Function function) {
   });
 }
 
-// Calls `function` with the setting `chunks`, a thread's share, as a constant.
-template <int kFirst, int... kOthers, typename Function>
-auto with_chunks(const Settings& settings, Function function) {
-  if (settings.integer("chunks") == kFirst) return function(std::integral_constant<int, kFirst>{});
-  if constexpr (sizeof...(kOthers) > 0) {
-    return with_chunks<kOthers...>(settings, function);
-  } else {
+// The plan sized its grid for the setting `chunks`, a thread's share, which is compiled in.
+inline void require_chunks(const Settings& settings, int compiled) {
+  if (settings.integer("chunks") != compiled) {
     throw std::logic_error("pmpp: " + settings.head() + " is not built for that many chunks");
   }
 }

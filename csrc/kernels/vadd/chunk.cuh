@@ -88,7 +88,9 @@ struct Chunk {
     return words;
   }
 
-  static __device__ __forceinline__ Words add(Words a, Words b, const Operands& operands) {
+  // Takes the words of one chunk or of several.
+  template <typename Run>
+  static __device__ __forceinline__ Run add(Run a, Run b, const Operands& operands) {
     const auto& [each, sum] = operands;
     if constexpr (kMixed) {
       if (each[kA].negated) negate(a, each[kA].dtype);
@@ -97,7 +99,7 @@ struct Chunk {
       cast(b, each[kB].dtype, sum.dtype);
     }
     constexpr int kMinBytes = kMixed ? 1 : sizeof(Word);
-    Words result = sum.template apply<kMinBytes>(a, b, each[kA].on_host, each[kB].on_host);
+    Run result = sum.template apply<kMinBytes>(a, b, each[kA].on_host, each[kB].on_host);
     if constexpr (kMixed) {
       cast(result, sum.dtype, each[kOut].dtype);
       if (each[kOut].negated) negate(result, each[kOut].dtype);

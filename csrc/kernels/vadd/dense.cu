@@ -17,45 +17,32 @@ struct DenseParams {
   uint32_t prefetch;
 };
 
-template <typename Word, int kChunks>
+template <typename Word>
 __global__ void add_dense(const DenseParams params) {
   using Words = Vector<Word, kVectorBytes / sizeof(Word)>;
   ptx::let_next_kernel_start();
 
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   // Threads past the end load the last vector again, which keeps branches away from the loads.
-  const uint32_t first = blockIdx.x * blockDim.x * kChunks + threadIdx.x;
-  uint32_t index[kChunks];
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) index[i] = min(first + i * blockDim.x, params.vectors - 1);
+  const uint32_t source = min(index, params.vectors - 1);
 
   // While the kernel before this one finishes, memory can already be on its way.
   if (blockIdx.x < params.prefetch) {
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      ptx::prefetch_to_l2(params.a + index[i]);
-      ptx::prefetch_to_l2(params.b + index[i]);
-    }
+    ptx::prefetch_to_l2(params.a + source);
+    ptx::prefetch_to_l2(params.b + source);
   }
   ptx::wait_for_earlier_kernels();
 
-  Bits a[kChunks], b[kChunks];
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) a[i] = params.a[index[i]], b[i] = params.b[index[i]];
-
+  const Bits a = params.a[source], b = params.b[source];
   const Sum sum{params.alpha, 0, {params.kind, sizeof(Word)}};
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const Words result =
-        sum.apply<sizeof(Word)>(bit_cast<Words>(a[i]), bit_cast<Words>(b[i]), false, false);
-    if (first + i * blockDim.x < params.vectors) params.out[index[i]] = bit_cast<Bits>(result);
-  }
+  const Words result =
+      sum.apply<sizeof(Word)>(bit_cast<Words>(a), bit_cast<Words>(b), false, false);
+  if (index < params.vectors) params.out[source] = bit_cast<Bits>(result);
 }
 
 Step prepare_dense(const Settings& settings) {
-  const auto kernel = with_word(settings, [&](auto word) {
-    using Word = decltype(word);
-    return with_chunks<1, 2, 4>(settings, [](auto n) { return &add_dense<Word, n.value>; });
-  });
+  require_chunks(settings, 1);
+  const auto kernel = with_word(settings, [](auto word) { return &add_dense<decltype(word)>; });
   const Launcher launch(kernel, settings.integer("blocks"), settings.integer("threads"));
   const uint32_t vectors = settings.integer("vectors"), prefetch = settings.integer("prefetch");
   return [=, arguments = Arguments(settings)](const Call& call) {

@@ -53,12 +53,11 @@ __global__ void add_rows(const __grid_constant__ RowsParams params) {
   }
 }
 
-template <Access kAccess, int... kChunks>
+template <Access kAccess, int kChunks>
 Step prepare_rows(const Settings& settings) {
-  const auto kernel = with_chunk<kAccess>(settings, [&](auto chunk) {
-    using Chunk = decltype(chunk);
-    return with_chunks<kChunks...>(settings, [](auto n) { return &add_rows<Chunk, n.value>; });
-  });
+  require_chunks(settings, kChunks);
+  const auto kernel =
+      with_chunk<kAccess>(settings, [](auto chunk) { return &add_rows<decltype(chunk), kChunks>; });
   const RowsParams params{{},
                           strides_of(settings, "steps"),
                           int(settings.integer("length")),
@@ -68,8 +67,8 @@ Step prepare_rows(const Settings& settings) {
   return make_step(settings, kernel, params);
 }
 
-const Registration whole("vadd_rows_whole", prepare_rows<Access::kWhole, 1, 2, 4>);
-const Registration ragged("vadd_rows_ragged", prepare_rows<Access::kRagged, 1, 2>);
+const Registration whole("vadd_rows_whole", prepare_rows<Access::kWhole, 1>);
+const Registration ragged("vadd_rows_ragged", prepare_rows<Access::kRagged, 1>);
 const Registration single("vadd_rows_single", prepare_rows<Access::kSingle, 4>);
 
 }  // namespace

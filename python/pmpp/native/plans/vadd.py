@@ -14,23 +14,21 @@ from pmpp.problems.vadd import PIECE_ELEMENTS, VaddProblem, scalar_bits, tile_sh
 class Config:
     """A launch shape. It never changes a result."""
 
+    #: A power of two.
     threads: int
-    #: For each thread; one of the kernel's `CHUNKS`.
-    chunks: int
     #: Tiles: the height to aim for, in bytes of a column.
     column_bytes: int = 128
-    #: Dense: whether the first wave of blocks prefetches while the kernel before it finishes.
-    prefetch: bool = False
 
 
-#: Each kernel, with the chunks per thread that it is compiled for.
+#: Each kernel, with the chunks per thread that it is compiled for. One vector of each operand keeps
+#: memory busy; more pay only for single elements, or to make a tile large.
 CHUNKS = {
-    "vadd_dense": (1, 2, 4),
-    "vadd_rows_whole": (1, 2, 4),
-    "vadd_rows_ragged": (1, 2),
-    "vadd_rows_single": (4,),
-    "vadd_tiles_whole": (2, 4),
-    "vadd_tiles_single": (8,),
+    "vadd_dense": 1,
+    "vadd_rows_whole": 1,
+    "vadd_rows_ragged": 1,
+    "vadd_rows_single": 4,
+    "vadd_tiles_whole": 4,
+    "vadd_tiles_single": 16,
 }
 
 # The most threads that a multiprocessor holds.
@@ -70,14 +68,15 @@ def choose_config(problem: VaddProblem, card: Card) -> Config:
     kernel = choose_kernel(problem)
     vectors = problem.elements * _word_bytes(problem) // VECTOR_BYTES
     waves = vectors / (card.multiprocessors * _RESIDENT_THREADS)
-    # More chunks a thread keep more loads in flight; fewer spread a small problem over the card.
     if kernel == "vadd_dense":
-        return Config(128, 4 if 0.25 < waves < 4 else 1, prefetch=True)
-    if kernel in ("vadd_rows_whole", "vadd_rows_ragged"):
-        return Config(128, 2 if waves > 0.25 else 1)
+        # Fewer blocks start sooner; smaller ones follow each other with shorter gaps.
+        return Config(128 if waves > 1 else 512)
+    # Larger tiles read longer runs; smaller ones spread a small problem over the card.
     if kernel == "vadd_tiles_whole" and waves > 1:
-        return Config(256, 4, column_bytes=256)
-    return Config(256, CHUNKS[kernel][0])
+        return Config(256, column_bytes=256)
+    if kernel == "vadd_tiles_single" and waves > 1 and _word_bytes(problem) < 8:
+        return Config(256)
+    return Config(256 if kernel == "vadd_rows_single" else 128)
 
 
 def _walk(axes: Sequence[Axis]) -> Settings:
@@ -91,20 +90,21 @@ def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Setti
     vectors = problem.elements // size
     wave = card.multiprocessors * _RESIDENT_THREADS // config.threads
     return {
-        "blocks": ceil_div(vectors, config.threads * config.chunks),
+        "blocks": ceil_div(vectors, config.threads),
         "vectors": vectors,
+        # The first wave of blocks prefetches while the kernel before it finishes.
         # Before Hopper a kernel starts only after the one before it, so there is nothing to gain.
-        "prefetch": wave if config.prefetch and card.arch >= 90 else 0,
+        "prefetch": wave if card.arch >= 90 else 0,
     }
 
 
-def _rows(problem: VaddProblem, config: Config, size: int) -> Settings:
+def _rows(problem: VaddProblem, config: Config, chunks: int, size: int) -> Settings:
     row = problem.axes[0]
     # A row that starts inside one of out's vectors may reach into one more.
     per_row = ceil_div(row.size + (0 if problem.is_aligned(0, 0, size) else size - 1), size)
     count = per_row * (problem.elements // row.size)
     return {
-        "blocks": ceil_div(count, config.threads * config.chunks),
+        "blocks": ceil_div(count, config.threads * chunks),
         "steps": row.strides,
         "length": row.size,
         "chunks_per_row": per_row,
@@ -113,9 +113,9 @@ def _rows(problem: VaddProblem, config: Config, size: int) -> Settings:
     }
 
 
-def _tiles(problem: VaddProblem, down: int, config: Config, size: int) -> Settings:
+def _tiles(problem: VaddProblem, down: int, config: Config, chunks: int, size: int) -> Settings:
     x, y, outer = problem.axes[0], problem.axes[down], problem.outer_axes(down)
-    word, elements = _word_bytes(problem), config.threads * config.chunks * size
+    word, elements = _word_bytes(problem), config.threads * chunks * size
     aim = min(max(config.column_bytes // word, size), elements // size)
     width, height = tile_shape(elements, aim, x.size, y.size)
     tiles = ceil_div(x.size, width), ceil_div(y.size, height)
@@ -138,9 +138,9 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Confi
     if kernel == "vadd_dense":
         shape = _dense(problem, card, config, size)
     elif down := problem.turning_axis():
-        shape = _tiles(problem, down, config, size)
+        shape = _tiles(problem, down, config, CHUNKS[kernel], size)
     else:
-        shape = _rows(problem, config, size)
+        shape = _rows(problem, config, CHUNKS[kernel], size)
     buffers = [
         Buffer(name, start * each.dtype.itemsize)
         for name, start, each in zip(("out", "a", "b"), starts, operands, strict=True)
@@ -155,7 +155,7 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Confi
         "mixed": _is_mixed(problem),
         "word_bytes": _word_bytes(problem),
         "threads": config.threads,
-        "chunks": config.chunks,
+        "chunks": CHUNKS[kernel],
     }
     return Step(kernel, buffers, {**settings, **shape})
 
