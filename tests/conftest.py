@@ -43,9 +43,16 @@ TARGETS = [
 
 
 def mend_interpreter():
-    """Triton 3.6 reads a run-time loop bound with `int(array)`, which NumPy 2.4 refuses."""
+    """Brings two fixes of later versions to Triton 3.6."""
+    import numpy as np
     from triton.runtime import interpreter
 
+    # On a GPU, `tl.minimum` and `tl.maximum` prefer a number to NaN.
+    builder = interpreter.InterpreterBuilder
+    builder.create_minnumf = lambda self, x, y: self.binary_op(x, y, np.fmin)
+    builder.create_maxnumf = lambda self, x, y: self.binary_op(x, y, np.fmax)
+
+    # A run-time loop bound is read with `int(array)`, which NumPy 2.4 refuses.
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_tensor_and_index(tensor, scope):

@@ -49,6 +49,24 @@ def test_special_values(target, k):
         assert_same_bits(pmpp.matmul(a, b, backend=target.backend).diagonal(), expected)
 
 
+@pytest.mark.parametrize("first", [INF, -INF, LARGEST])
+def test_a_huge_total_survives_later_blocks(target, first):
+    a = torch.ones(16, 520, device=target.device)
+    a[:, 0] = first
+    result = pmpp.matmul(a, torch.ones(520, 16, device=target.device), backend=target.backend)
+    assert (result == first).all()
+
+
+def test_terms_below_the_last_bit_of_the_total_add_up(target):
+    if target.backend == "torch":
+        pytest.skip("the order of the sum is torch's")
+    a = torch.zeros(16, 17 * 64, device=target.device)
+    a[:, ::64] = 0.5
+    a[:, 0] = 2.0**24
+    result = pmpp.matmul(a, torch.ones_like(a).T, backend=target.backend)
+    assert (result == 2.0**24 + 8).all()
+
+
 def test_nan_with_only_low_bits_set_stays_nan(target):
     a = torch.ones(16, 264, device=target.device)
     a.view(torch.int32)[0, 0] = 0x7F800001

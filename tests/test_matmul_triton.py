@@ -56,10 +56,29 @@ def test_tiles_fill_the_card(m, n, k):
     assert count / (count + -count % H100.multiprocessors) > 0.9
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "tile"),
+    [
+        (128, 128, 128, (64, 32)),
+        (512, 512, 512, (64, 32)),
+        (1024, 1024, 1024, (64, 128)),
+        (2048, 2048, 2048, (128, 256)),
+        (2048, 3072, 2048, (256, 192)),
+        (4096, 5120, 4096, (128, 256)),
+        (8192, 8192, 8192, (128, 256)),
+        (16, 4096, 4096, (16, 32)),
+        (16, 14336, 4096, (16, 64)),
+    ],
+)
+def test_the_cost_model_picks_the_tile_that_was_fastest_on_an_h100(m, n, k, tile):
+    config, _ = configs.choose(problem_of(meta(m, k), meta(k, n)), H100)
+    assert (config.block_m, config.block_n) == tile
+
+
 def test_fp32_refuses_a_config_that_would_change_its_bits():
     problem = problem_of(meta(256, 256, dtype=FLOAT), meta(256, 256, dtype=FLOAT))
-    with pytest.raises(ValueError, match="block_k=32, not 64"):
-        prepare(problem, H100, configs.Config(64, 64, 64, warps=4, stages=2))
+    with pytest.raises(ValueError, match="block_k=64, not 32"):
+        prepare(problem, H100, configs.Config(64, 64, 32, warps=4, stages=2))
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests build the kernels for this card")
@@ -74,6 +93,7 @@ def test_kernels_build_and_fit(arch):
         Case((meta(1, 4096), wide.to(HALF).T)),
         Case((meta(64, 65536), meta(65536, 64)), {"batch_invariant": False}),
         Case((wide, wide)),
+        Case((meta(2048, 1024), meta(1024, 3072))),
         Case((meta(7, 33, dtype=FLOAT), meta(33, 5, dtype=FLOAT))),
     ]
     kernels = compile_launches("matmul", cases, archs=(arch,))

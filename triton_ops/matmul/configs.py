@@ -32,8 +32,6 @@ class Config:
     tma: bool = True
 
 
-#: The "split" method rounds once per K block, so its bits depend on this and it never varies.
-SPLIT_BLOCK_K = 32
 #: Up to this K, a chain of fp32 FMAs is at least as accurate as tensor cores, which truncate.
 _FMA_MAX_K = 128
 #: Every `block_k` divides this, so that all configs cut K at the same places.
@@ -43,29 +41,36 @@ _CONFIGS = {
     "half": (
         Config(128, 256, 64, warps=8, stages=4),
         # With two dots, overlapping makes ptxas wait for each wgmma before it issues the next.
-        Config(128, 192, 64, warps=8, stages=5, store_n=64, overlap=False),
+        Config(256, 192, 64, warps=8, stages=3, store_n=64, overlap=False),
         Config(128, 128, 64, warps=8, stages=5),
-        Config(64, 128, 64, warps=4, stages=6),
+        Config(64, 128, 128, warps=4, stages=4),
         Config(64, 64, 128, warps=4, stages=5),
-        Config(64, 32, 128, warps=4, stages=6),
+        Config(64, 32, 128, warps=4, stages=4, overlap=False),
         Config(16, 64, 256, warps=4, stages=5),
-        Config(16, 32, 256, warps=2, stages=6),
+        Config(16, 32, 256, warps=4, stages=5, tma=False),
     ),
     "tf32": (
         Config(128, 256, 32, warps=8, stages=4),
         Config(64, 64, 64, warps=4, stages=4),
     ),
-    "split": (
-        Config(128, 128, SPLIT_BLOCK_K, warps=8, stages=4, overlap=False),
-        Config(64, 64, SPLIT_BLOCK_K, warps=4, stages=3, residents=2, overlap=False),
-    ),
     "fma": (Config(64, 64, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),),
+}
+#: The "split" method's configs, by `split_block_k`.
+_SPLIT_CONFIGS = {
+    64: (
+        Config(128, 128, 64, warps=8, stages=2, store_n=32, overlap=False),
+        Config(64, 64, 64, warps=4, stages=4, overlap=False),
+    ),
+    32: (
+        Config(128, 128, 32, warps=8, stages=4, overlap=False),
+        Config(64, 64, 32, warps=4, stages=3, residents=2, overlap=False),
+    ),
 }
 #: Bytes of shared memory per operand element.
 _ELEMENT_BYTES = {"half": 2, "tf32": 4, "split": 6, "fma": 4}
 
 #: Multiply-adds a multiprocessor does in the time it loads one element; rules out small tiles.
-_LOAD_COST = 72
+_LOAD_COST = 80
 #: A tile of two dots reads `a` from shared memory twice, which is set against fuller waves.
 _TWO_DOT_COST = 1.06
 #: A tile's start and epilogue, as a length of K.
@@ -75,6 +80,11 @@ _FINISH_COST, _PARTIAL_COST = 8e6, 8
 #: Operands read element by element need an address per element, so large tiles would spill;
 #: and such loads are not pipelined, so several programs share a multiprocessor to hide them.
 _SCALAR_MAX_AREA, _SCALAR_BLOCK_K, _SCALAR_RESIDENTS = 64 * 64, 64, 4
+#: Only Hopper, whose tensor cores read both operands from shared memory, has the registers for a
+#: larger tile than this.
+_PORTABLE_MAX_AREA = 128 * 256
+#: Tiles of fewer rows use slower instructions, so they serve only products of fewer rows.
+_FULL_RATE_ROWS = 64
 
 
 def method_of(problem: MatmulProblem) -> str:
@@ -84,6 +94,14 @@ def method_of(problem: MatmulProblem) -> str:
     if problem.k <= _FMA_MAX_K:
         return "fma"
     return "tf32" if problem.tf32 else "split"
+
+
+def split_block_k(card: Card) -> int:
+    """The "split" method rounds once per K block, so on one card the block never varies.
+
+    The longer one is faster, but its stages fit only Hopper's shared memory.
+    """
+    return 64 if card.arch // 10 == 9 else 32
 
 
 def shared_memory(problem: MatmulProblem, card: Card, config: Config) -> int:
@@ -109,14 +127,16 @@ def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> t
 
     `vectorized` says whether both operands can be read 16 bytes at a time.
     """
-    fitted = []
-    for config in _CONFIGS[method_of(problem)]:
+    method, fitted = method_of(problem), []
+    for config in _SPLIT_CONFIGS[split_block_k(card)] if method == "split" else _CONFIGS[method]:
         if not vectorized:
             if config.block_m * config.block_n > _SCALAR_MAX_AREA:
                 continue
             block_k = min(config.block_k, _SCALAR_BLOCK_K)
             config = replace(config, block_k=block_k, residents=_SCALAR_RESIDENTS)
         if card.arch // 10 != 9:
+            if config.block_m * config.block_n > _PORTABLE_MAX_AREA:
+                continue
             # Overlapping takes registers or tensor memory, and is tuned only for Hopper.
             config = replace(config, overlap=False)
         variants = (
@@ -140,8 +160,14 @@ def choose(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple
     whole = round_up(max(problem.k, 1), _SPAN_STEP)
     options = []
     for config in candidates(problem, card, vectorized):
-        options.append((config, whole))
+        if config.block_m < _FULL_RATE_ROWS <= problem.m:
+            continue
         splits = card.multiprocessors // tile_count(problem, config)
+        is_small = config.block_m * config.block_n <= _SCALAR_MAX_AREA
+        if is_small and splits and problem.k <= config.block_k:
+            # A program that loads once would only wait for its descriptors.
+            config = replace(config, tma=False)
+        options.append((config, whole))
         if splits > 1 and not problem.batch_invariant:
             options.append((config, round_up(ceil_div(whole, splits), _SPAN_STEP)))
     return min(options, key=lambda option: _cost(problem, card, *option))

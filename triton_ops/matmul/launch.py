@@ -11,7 +11,7 @@ from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div
 from pmpp.problems.matmul import MatmulProblem, Matrices
 from pmpp.triton_ops.matmul import tiles
-from pmpp.triton_ops.matmul.configs import SPLIT_BLOCK_K, Config, choose, method_of, tile_count
+from pmpp.triton_ops.matmul.configs import Config, choose, method_of, split_block_k, tile_count
 from pmpp.triton_ops.matmul.epilogue import finish_kernel
 from pmpp.triton_ops.matmul.operands import Operand
 from pmpp.triton_ops.matmul.pack import pack_kernel
@@ -56,8 +56,9 @@ def prepare(
             f"pmpp.matmul: a has dtype {problem.a.dtype}; the Triton back end supports "
             f"{', '.join(map(str, _DTYPES))}"
         )
-    if config and method_of(problem) == "split" and config.block_k != SPLIT_BLOCK_K:
-        raise ValueError(f"pmpp.matmul: fp32 needs block_k={SPLIT_BLOCK_K}, not {config.block_k}")
+    block_k = split_block_k(card)
+    if config and method_of(problem) == "split" and config.block_k != block_k:
+        raise ValueError(f"pmpp.matmul: fp32 needs block_k={block_k}, not {config.block_k}")
 
     m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
     a, b = Operand.of(problem.a, m, k, batch), Operand.of(problem.b, k, n, batch)
@@ -65,8 +66,10 @@ def prepare(
     a, pack_a = _prepare_packing(problem, card, a, reuse=n, k_runs_down=False)
     b, pack_b = _prepare_packing(problem, card, b, reuse=m, k_runs_down=True)
 
-    vectorized = _takes_tma(card, a, b) or (a.has_vectors and b.has_vectors)
-    default, span = choose(problem, card, vectorized)
+    has_vectors = a.has_vectors and b.has_vectors
+    default, span = choose(problem, card, vectorized=has_vectors or _takes_tma(card, a, b))
+    if method_of(problem) == "half" and not has_vectors:
+        default = replace(default, tma=True)  # Pointers beat TMA only if they load vectors.
     config = config or default
     splits = ceil_div(k, span)
     if splits <= 1:

@@ -38,18 +38,27 @@ def _load_planes(
 
 
 @device_function
-def _accumulate(a, b, total, METHOD: tl.constexpr):
-    """Adds the product of one K block."""
+def _accumulate(a, b, sums, METHOD: tl.constexpr):
+    """Adds the product of one K block. `sums` is the total, and what a split's lost to rounding."""
+    total, carry = sums
     if METHOD == "split":
-        # Smallest terms first, and into a fresh accumulator, because tensor cores truncate.
-        part = _dot(a[2], b[0], _dot(a[0], b[2], _dot(a[1], b[1], tl.zeros_like(total))))
+        # Smallest terms first, and apart from the total, because tensor cores truncate.
+        part = _dot(a[2], b[0], _dot(a[0], b[2], _dot(a[1], b[1], carry * 65536.0)))
         part = _dot(a[1], b[0], _dot(a[0], b[1], part * (1 / 256)))
-        # An infinity times a zero piece is NaN here. Clamped, it leaves the answer to hi * hi.
+        # An infinity times a zero piece is NaN here, and so is an infinite total's carry. Clamped,
+        # they leave the answer to hi * hi and the total.
         LARGEST: tl.constexpr = 3.4028234663852886e38
         part = tl.minimum(tl.maximum(part, -LARGEST), LARGEST) * (1 / 256)
-        return total + _dot(a[0], b[0], part)
+        part = _dot(a[0], b[0], part)
+        rounded = total + part
+        return rounded, part - (rounded - total)
     else:
-        return _dot(a[0], b[0], total, METHOD == "fma")
+        return _dot(a[0], b[0], total, METHOD == "fma"), carry
+
+
+@device_function
+def _no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
 @device_function
@@ -87,9 +96,9 @@ def product_kernel(
     for work in tl.range(tl.program_id(0), works, tl.num_programs(0), flatten=OVERLAP):
         matrix, split, tile_row, tile_column = _locate(work, down, across, splits, GROUP_M)
         row, column = tile_row * BLOCK_M, tile_column * (MAIN_N + SIDE_N)
-        main = tl.zeros((BLOCK_M, MAIN_N), tl.float32)
+        main = _no_sums(BLOCK_M, MAIN_N)
         if SIDE_N:
-            side = tl.zeros((BLOCK_M, SIDE_N), tl.float32)
+            side = _no_sums(BLOCK_M, SIDE_N)
 
         for block in range(blocks):
             depth = (split * blocks + block) * BLOCK_K
@@ -109,7 +118,7 @@ def product_kernel(
             main = _accumulate(left, right, main, METHOD)
 
         for part in tl.static_range(2 if SIDE_N else 1):
-            total = side if part else main
+            total = side[0] if part else main[0]
             if ZERO_SIGN:
                 # A sum that underflows to -0 becomes +0 in a K block's padding, which varies.
                 total += 0.0
