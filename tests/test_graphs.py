@@ -31,9 +31,13 @@ def test_a_graph_replays_on_new_values(sample, backend):
         assert_same_bits(result, sample.expected(*inputs))
 
 
+@pytest.mark.slow
 def test_the_first_call_of_a_process_can_be_captured(backend, tmp_path):
+    """Every cache is empty, so the kernels are built inside the capture."""
     code = f"""
-        import torch, pmpp
+        import pathlib, torch, pmpp
+        from pmpp.native import build
+        build.PREBUILT = pathlib.Path({str(tmp_path)!r})
         P, options = torch.ops.pmpp, dict(backend={backend!r})
         a, b, image = (torch.zeros(s, device="cuda").half() for s in [(17, 33), (33, 5), (4, 3)])
         c, graph = torch.empty_like(a), torch.cuda.CUDAGraph()
@@ -46,7 +50,10 @@ def test_the_first_call_of_a_process_can_be_captured(backend, tmp_path):
         graph.replay()
         print(*(set(x.flatten().tolist()) for x in (product, c, grey)))
     """
-    assert run_python(code, TRITON_CACHE_DIR=tmp_path).split() == ["{33.0}", "{2.0}", "{7.0}"]
+    caches = {"cuda": tmp_path / "pmpp", "triton": tmp_path / "triton"}
+    seen = run_python(code, PMPP_CACHE_DIR=caches["cuda"], TRITON_CACHE_DIR=caches["triton"])
+    assert seen.split() == ["{33.0}", "{2.0}", "{7.0}"]
+    assert any(caches[backend].rglob("*.so" if backend == "cuda" else "*.cubin"))
 
 
 @each_op
@@ -85,12 +92,22 @@ def test_work_is_ordered_on_a_side_stream(sample, backend):
 
 
 @each_op
-def test_a_new_thread_needs_no_cuda_call_first(sample, backend):
+@pytest.mark.parametrize("mode", ["eager", "capture"])
+def test_a_new_thread_needs_no_cuda_call_first(sample, backend, mode):
     inputs, op = sample.inputs("cuda"), sample.on(backend)
     op(*inputs, out=sample.blank(*inputs))
     out = sample.blank(*inputs)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(op, *inputs, out=out).result()
+        if mode == "eager":
+            pool.submit(op, *inputs, out=out).result()
+        else:
+            # As autograd's threads do, the thread joins a capture that another one began.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                stream = torch.cuda.current_stream()
+                pool.submit(torch.cuda.set_stream, stream).result()
+                pool.submit(op, *inputs, out=out).result()
+            graph.replay()
     assert_same_bits(out, sample.expected(*inputs))
 
 

@@ -12,6 +12,7 @@ import torch
 from pmpp.ops.spec import Result
 from pmpp.problems.card import card_of
 from pmpp.problems.geometry import VECTOR_BYTES
+from pmpp.registration import context
 from pmpp.registration.call import Call
 from pmpp.registration.overlap import span
 
@@ -89,6 +90,7 @@ def _on_device(
         return function(*args, **kwargs)
     previous = torch.cuda._exchange_device(device.index)
     try:
+        context.bind(device.index)
         return function(*args, **kwargs)
     finally:
         torch.cuda._maybe_exchange_device(previous)
