@@ -31,6 +31,7 @@ FAULTS = {
     "out empty": (lambda x, out: (x, out.new_empty(0)), ValueError, "never resized"),
     "out dtype": (lambda x, out: (x, out.int()), TypeError, "out has dtype torch.int32"),
     "out complex": (lambda x, out: (x, out.cfloat()), TypeError, "out has dtype"),
+    "out float8": (lambda x, out: (x, out.to(torch.float8_e5m2)), TypeError, "out has dtype"),
     "out device": (lambda x, out: (x, out.to("meta")), ValueError, "out is on meta"),
     "out expanded": (lambda x, out: (x, out[0].expand_as(out)), ValueError, "overlaps itself"),
     "out folded": (lambda x, out: (x, out.as_strided((6, 8), (4, 1))), ValueError, "itself"),

@@ -32,8 +32,8 @@ def broadcast_shape(name: str, a: torch.Tensor, b: torch.Tensor) -> tuple[int, .
                 f"pmpp.{name}: the shapes of a {tuple(a.shape)} and b {tuple(b.shape)} do not "
                 f"broadcast: {m} against {n} in dimension {dim - rank}"
             )
-        elif not _holds(n == 1):
-            torch._check(m == n)
+        elif not _holds(n == 1) and not _holds(m == n):
+            torch._check(m == n)  # Imports sympy, so only for sizes that depend on data.
         shape.append(m)
     return tuple(shape)
 
