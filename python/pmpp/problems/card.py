@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ def card_of(device: torch.device) -> Card:
     """The card behind `device`. Triton's interpreter, on the CPU, plans as for an H100."""
     if device.type != "cuda":
         return H100
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks some fields.
     return Card(
         arch=10 * found.major + found.minor,
         multiprocessors=found.multi_processor_count,

@@ -157,6 +157,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
 def _is_static(tensor: torch.Tensor) -> bool:
     return all(type(n) is int for n in (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
 
@@ -170,7 +174,7 @@ def _distance(out: torch.Tensor, tensor: torch.Tensor) -> int | None:
     """Bytes from `out`'s first element to `tensor`'s, if they could overlap and that is known."""
     if is_plain(out) and is_plain(tensor):
         return tensor.data_ptr() - out.data_ptr() if tensor.device == out.device else None
-    if not (torch._C._is_alias_of(out, tensor) and _is_static(out) and _is_static(tensor)):
+    if not (shares_storage(out, tensor) and _is_static(out) and _is_static(tensor)):
         return None
     start, out_start = (int(t.storage_offset()) * t.element_size() for t in (tensor, out))
     return start - out_start

@@ -15,7 +15,7 @@ import torch
 from pmpp.ops.spec import Op, Result
 from pmpp.problems.card import card_of
 from pmpp.registration import backends, launches
-from pmpp.registration.call import Call, is_differentiated
+from pmpp.registration.call import Call, is_differentiated, shares_storage
 
 _Tensors = Sequence[torch.Tensor | None]
 
@@ -173,5 +173,5 @@ def _can_return(value: torch.Tensor, call: Call, result: Result) -> bool:
     return (
         (value.stride(), value.dtype) == (tuple(result.strides), result.dtype)
         and not (value._is_view() or value.is_neg() or value.storage_offset())
-        and not any(torch._C._is_alias_of(value, tensor) for _, tensor in call.present())
+        and not any(shares_storage(value, tensor) for _, tensor in call.present())
     )
