@@ -10,7 +10,7 @@ from torch.library import fallthrough_kernel
 
 from pmpp.ops import grayscale, matmul, vadd
 from pmpp.ops.spec import Op
-from pmpp.registration import autocast, autograd, eager, tracing, vmap
+from pmpp.registration import autocast, autograd, eager, packaged, tracing, vmap
 from pmpp.registration.after_import import after_import
 from pmpp.registration.packet import call_directly
 from pmpp.rules.spec import Rules
@@ -61,6 +61,7 @@ def register(op: Op) -> None:
     for name in (out, into):
         LIBRARY.impl(name, fallthrough_kernel, "Autograd")
     _register_rules(op)
+    packaged.register(op, LIBRARY, _TAGS)
 
     for key in _TRACING_KEYS:
         LIBRARY.impl(out, partial(tracing.out_body, op), key)

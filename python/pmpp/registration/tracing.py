@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from pmpp.ops.spec import Op
+from pmpp.registration import packaged
 from pmpp.registration.call import Call, is_plain
 from pmpp.registration.eager import allocate
 
@@ -51,11 +52,14 @@ def functionalize(
 
     PMPP_BACKEND has no say here: compiled graphs are cached on disk and outlive the process.
     """
-    if kwargs.get("backend") != "torch":
-        return mode.__torch_dispatch__(overload, types, args, kwargs)
     call = Call.bind(op, args, kwargs)
-    with mode:
-        return allocate(call.check()).copy_(call.formula())
+    if call.backend == "torch":
+        with mode:
+            return allocate(call.check()).copy_(call.formula())
+    if packaged.has_dtype_option(call) and packaged.is_packaging():
+        with mode:
+            return packaged.trace(call)
+    return mode.__torch_dispatch__(overload, types, args, kwargs)
 
 
 def _can_write_directly(call: Call, out: torch.Tensor) -> bool:
@@ -64,6 +68,9 @@ def _can_write_directly(call: Call, out: torch.Tensor) -> bool:
     if all(map(is_plain, tensors)) and not _is_recording():
         return True
     if call.backend == "torch" or out.is_neg():
+        return False
+    may_be_packaged = torch.compiler.is_exporting() or packaged.is_packaging()
+    if may_be_packaged and packaged.has_dtype_option(call):
         return False
     if not all(type(t) in (FakeTensor, FunctionalTensor) or is_plain(t) for t in tensors):
         return False

@@ -1,0 +1,51 @@
+"""Keeps a dtype option intact in an AOTInductor package, by passing it as its name.
+
+torch 2.11 writes a custom op's dtype argument in one numbering and reads it back in another, so
+fp16 would silently arrive as fp32.
+"""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+
+from pmpp.ops.spec import Op
+from pmpp.registration.call import Call
+
+_PREFIX = "torch."
+
+
+def register(op: Op, library: torch.library.Library, tags: tuple[torch.Tag, ...]) -> None:
+    """Defines `_<op>_packaged`, if the op has a dtype option."""
+    if "ScalarType" not in op.options:
+        return
+    name, options = f"_{op.name}_packaged", op.options.replace("ScalarType", "str")
+    library.define(f'{name}({op.tensors}, *, {options}, str backend="auto") -> Tensor', tags=tags)
+    library.impl(name, partial(_kernel, op), "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"pmpp::{name}", partial(_kernel, op), lib=library)
+
+
+def has_dtype_option(call: Call) -> bool:
+    return any(isinstance(value, torch.dtype) for value in call.options.values())
+
+
+def is_packaging() -> bool:
+    """Whether AOTInductor is the one tracing."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
+
+
+def trace(call: Call) -> torch.Tensor:
+    options = {k: str(v) if isinstance(v, torch.dtype) else v for k, v in call.options.items()}
+    overload = getattr(torch.ops.pmpp, f"_{call.op.name}_packaged").default
+    return overload(*call.tensors.values(), **options, backend=call.backend)
+
+
+def _kernel(op: Op, /, *args: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
+    for name, value in kwargs.items():
+        if isinstance(value, str) and value.startswith(_PREFIX):
+            kwargs[name] = getattr(torch, value.removeprefix(_PREFIX))
+    with torch._C._DisableAutocast():  # It was applied when the call was traced.
+        return getattr(torch.ops.pmpp, op.name).default(*args, **kwargs)
