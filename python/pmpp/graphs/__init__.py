@@ -1,0 +1,1 @@
+"""`pmpp.replay`: launch-bound code as CUDA graphs over the caller's own buffers."""

@@ -1,0 +1,64 @@
+"""Everything that a captured graph takes for granted about a call."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+class NotCapturable(Exception):
+    """A graph cannot stand for this call."""
+
+
+def signature(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[Hashable, list[torch.Tensor]]:
+    """The call's key, and its tensors in a fixed order. The key holds no tensor."""
+    tensors: list[torch.Tensor] = []
+    key = (
+        tuple([_describe(each, tensors) for each in args]),
+        _describe(kwargs, tensors) if kwargs else None,
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+    )
+    return key, tensors
+
+
+def is_capturable(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is plain GPU memory. A graph would freeze a CPU tensor's values."""
+    return (
+        type(tensor) in _ORDINARY
+        and tensor.is_cuda
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def _describe(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        if not is_capturable(value):
+            raise NotCapturable
+        tensors.append(value)
+        flags = value.requires_grad, value.is_neg(), value.is_conj()
+        # An address belongs to one GPU, so it names the device too.
+        return value.data_ptr(), value.shape, value.stride(), value.dtype, flags
+    if isinstance(value, tuple | list):
+        return type(value), *[_describe(each, tensors) for each in value]
+    if isinstance(value, dict):
+        return type(value), *[(name, _describe(each, tensors)) for name, each in value.items()]
+    if isinstance(value, float):
+        return type(value), value.hex()  # 0.0 equals -0.0, and NaN does not equal itself.
+    if isinstance(value, torch.nn.Module):
+        return value, value.training
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"pmpp.replay: an argument of type {type(value).__name__} is not hashable; pass "
+            "tensors, hashable values, or tuples, lists and dicts of them"
+        ) from None
+    return type(value), value
