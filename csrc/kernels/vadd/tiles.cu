@@ -87,6 +87,7 @@ class Tile {
   }
 
   __device__ __forceinline__ void fetch(Role role, Fetched (&fetched)[kChunks]) const {
+    if (operand(role).on_host) return;  // One branch, and not one for each chunk.
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       // Past an edge this loads some other chunk of the operand, whose sum is not stored.
@@ -109,15 +110,18 @@ class Tile {
   // The thread's chunks along x, from chunk `first` on.
   __device__ __forceinline__ Batch gather(Role role, const Fetched (&fetched)[kChunks],
                                           int first) const {
-    Batch batch;
+    const auto collect = [&](auto chunk) {
+      Batch batch;
 #pragma unroll
-    for (int i = first; i < first + kBatch; ++i) {
-      const Words words = is_turned(role) ? *staged<Words>(role, kOut, i)
-                                          : Chunk::unpack(fetched[i], operand(role), step(role));
+      for (int i = 0; i < kBatch; ++i) {
+        const Words words = chunk(first + i);
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) batch[(i - first) * kSize + j] = words[j];
-    }
-    return batch;
+        for (int j = 0; j < kSize; ++j) batch[i * kSize + j] = words[j];
+      }
+      return batch;
+    };
+    if (is_turned(role)) return collect([&](int i) { return *staged<Words>(role, kOut, i); });
+    return collect([&](int i) { return Chunk::unpack(fetched[i], operand(role), step(role)); });
   }
 
   __device__ __forceinline__ void store(const Batch& sums, int first) const {
