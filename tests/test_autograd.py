@@ -181,6 +181,13 @@ def test_gradients_have_their_inputs_dtypes(target):
         torch.testing.assert_close(tensor.grad, torch.full_like(tensor, value))
 
 
+@pytest.mark.parametrize("shape", [(2,), (1, 2)])
+def test_an_fp32_bias_gets_an_fp32_sum(shape):
+    a, bias = torch.ones(257, 2, dtype=torch.bfloat16), torch.zeros(shape, requires_grad=True)
+    pmpp.matmul(a, a[:2], bias).sum().backward()
+    assert bias.grad.eq(257).all()  # No bf16 number.
+
+
 @pytest.mark.parametrize("shapes", [((2, 0, 3), (3, 4)), ((2, 3, 0), (0, 4)), ((0, 2, 3), (3, 0))])
 def test_empty_products(shapes):
     case = matmul("", *shapes)

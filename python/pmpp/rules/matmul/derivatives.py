@@ -37,6 +37,8 @@ def save(ctx: Any, call: Call, result: torch.Tensor) -> None:
     masks = result_gives_slope(call) and (needs_a or needs_b or needs_bias)
     ctx.save_for_backward(a if needs_b else None, b if needs_a else None, result if masks else None)
     ctx.layouts, ctx.dtype = (_Layout.of(a), _Layout.of(b)), a.dtype
+    addends = call.tensors["bias"], call.tensors["residual"]
+    ctx.wider = [None if x is None or x.itemsize <= result.itemsize else x.shape for x in addends]
     ctx.backend, ctx.batch_invariant = call.backend, call.options["batch_invariant"]
 
 
@@ -61,7 +63,18 @@ def backward(ctx: Any, grad: torch.Tensor) -> Tensors:
         invariant = ctx.batch_invariant and len(like_b.shape) > 2
         multiply = partial(matmul, backend=ctx.backend, batch_invariant=invariant)
         grad_b = _contract(a.unsqueeze(0) if a_is_vector else a, matrix, like_b, multiply)
-    return grad_a, grad_b, inner if needs_bias else None, grad if needs_residual else None
+    grad_bias = _sum_wide(inner, ctx.wider[0]) if needs_bias else None
+    grad_residual = _sum_wide(grad, ctx.wider[1]) if needs_residual else None
+    return grad_a, grad_b, grad_bias, grad_residual
+
+
+def _sum_wide(grad: torch.Tensor, shape: torch.Size | None) -> torch.Tensor:
+    """The gradient of an fp32 addend of `shape`, whose sum autograd would round to 16 bits."""
+    if shape is None:
+        return grad
+    sizes = (1,) * (grad.dim() - len(shape)) + tuple(shape)
+    axes = [axis for axis, size in enumerate(sizes) if is_one(size)]
+    return grad.sum(axes, dtype=torch.float32).reshape(shape) if axes else grad
 
 
 def _transposed(matrices: torch.Tensor) -> torch.Tensor:
