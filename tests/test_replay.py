@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pmpp
-from pmpp.graphs import capture, replay, signature
+from pmpp.graphs import capture, replay
 
 
 class Tape(TorchDispatchMode):
@@ -39,7 +39,7 @@ class Tape(TorchDispatchMode):
 @pytest.fixture
 def device(target, monkeypatch):
     if target.device == "cpu":
-        for module in capture, signature:
+        for module in capture, replay:
             monkeypatch.setattr(module, "is_capturable", lambda tensor: True)
         monkeypatch.setattr(capture, "_capturing", lambda tensors: Tape())
         monkeypatch.setattr(replay, "_must_run", lambda: False)
@@ -154,6 +154,11 @@ def test_reading_a_value_on_the_host_is_an_error(device):
 def test_an_unhashable_argument_is_named(device):
     with pytest.raises(TypeError, match="type set is not hashable"):
         pmpp.replay(lambda x, tags: x)(*ones(device, 1), set())
+
+
+def test_a_sparse_tensor_just_runs(device):
+    step, x = Counted(lambda x: x.to_dense()), torch.eye(2, device=device)
+    assert step.thrice(x.to_sparse()).equal(x) and step.runs == 3
 
 
 def test_cpu_tensors_just_run():

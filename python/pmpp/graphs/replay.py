@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from pmpp.graphs.capture import Capture, tensors_in
-from pmpp.graphs.signature import NotCapturable, signature
+from pmpp.graphs.signature import NotCapturable, is_capturable, signature
 
 #: Graphs kept for each function: the GPU memory of their results against capturing again.
 CAPACITY = 32
@@ -96,7 +96,8 @@ def _can_capture(tensors: list[torch.Tensor], result: Any) -> bool:
         any(t.requires_grad for t in results) or any(t.grad_fn is not None for t in tensors)
     ):
         return False
-    return len({tensor.device for tensor in (*tensors, *results)}) <= 1
+    used = (*tensors, *results)
+    return all(map(is_capturable, used)) and len({tensor.device for tensor in used}) <= 1
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:

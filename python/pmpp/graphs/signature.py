@@ -18,7 +18,7 @@ def signature(
     """The call's key, and its tensors in a fixed order. The key holds no tensor."""
     tensors: list[torch.Tensor] = []
     key = (
-        tuple([_describe(each, tensors) for each in args]),
+        *[_describe(each, tensors) for each in args],
         _describe(kwargs, tensors) if kwargs else None,
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -38,14 +38,24 @@ def is_capturable(tensor: torch.Tensor) -> bool:
     )
 
 
-def _describe(value: Any, tensors: list[torch.Tensor]) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        if not is_capturable(value):
-            raise NotCapturable
+def _describe(value: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    if type(value) in _ORDINARY:
         tensors.append(value)
-        flags = value.requires_grad, value.is_neg(), value.is_conj()
-        # An address belongs to one GPU, so it names the device too.
-        return value.data_ptr(), value.shape, value.stride(), value.dtype, flags
+        try:
+            # An address belongs to one device, so a call that finds a graph needs no other check.
+            return (
+                value.data_ptr(),
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.requires_grad,
+                value.is_neg(),
+                value.is_conj(),
+            )
+        except RuntimeError:  # Sparse or nested: no address, or no strides.
+            raise NotCapturable from None
+    if isinstance(value, torch.Tensor):
+        raise NotCapturable
     if isinstance(value, tuple | list):
         return type(value), *[_describe(each, tensors) for each in value]
     if isinstance(value, dict):
