@@ -59,7 +59,7 @@ def functionalize(
     if packaged.has_dtype_option(call) and packaged.is_packaging():
         with mode:
             return packaged.trace(call)
-    return mode.__torch_dispatch__(overload, types, args, kwargs)
+    return mode.__torch_dispatch__(overload, types, tuple(args), dict(kwargs))
 
 
 def _can_write_directly(call: Call, out: torch.Tensor) -> bool:
