@@ -12,20 +12,18 @@ constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ float relu(float x) { return x < 0.f ? 0.f : x; }
 
-// x Φ(x) in half the instructions of erff. The polynomial is a minimax fit of log2 Φ(-|x|) that
-// keeps the result within 1.2e-7, and falls monotonically to -inf outside its range of [0, 6].
+// x Φ(x) in half the instructions of erff, which count in full even beside running products. The
+// polynomial is a minimax fit of log2 Φ(-|x|) that adds under 5e-7 to the result's error; at the
+// clamp it is low enough for the tail to flush to zero.
 __device__ __forceinline__ float gelu(float x) {
-  const float t = fabsf(x);
-  float log_tail = -5.7413439e-07f;
-  log_tail = fmaf(log_tail, t, 1.01321748e-05f);
-  log_tail = fmaf(log_tail, t, -3.73504445e-05f);
-  log_tail = fmaf(log_tail, t, -0.000515880238f);
-  log_tail = fmaf(log_tail, t, 0.00757255172f);
-  log_tail = fmaf(log_tail, t, -0.0528454147f);
-  log_tail = fmaf(log_tail, t, -0.459100544f);
-  log_tail = fmaf(log_tail, t, -1.15111578f);
+  const float t = fminf(fabsf(x), 14.9f);
+  float log_tail = fmaf(2.7e-05f, t, -0.000696336094f);
+  log_tail = fmaf(log_tail, t, 0.00779269123f);
+  log_tail = fmaf(log_tail, t, -0.0529245026f);
+  log_tail = fmaf(log_tail, t, -0.459131807f);
+  log_tail = fmaf(log_tail, t, -1.15110016f);
   const float tail = ptx::exp2(fmaf(log_tail, t, -1.f));
-  return __fmul_rn(x, x > 0.f ? __fsub_rn(1.f, tail) : tail);
+  return __fmul_rn(x, fabsf(__fsub_rn(x > 0.f ? 1.f : 0.f, tail)));
 }
 
 // x / (1 + 2^exponent)

@@ -39,6 +39,11 @@ struct Shape {
   static constexpr int kThreads = 2 * kSide, kWarpWidth = kSide / 2;
   static constexpr int kSlab = kSide * kSlabBytes, kStageBytes = 2 * Format::kPlanes * kSlab;
   using Sums = float[kWarpWidth];  // two fragments, one above the other
+
+  static __device__ __forceinline__ uint32_t warp_row() { return threadIdx.x / 64 * 32; }
+  static __device__ __forceinline__ uint32_t warp_column() {
+    return threadIdx.x / 32 % 2 * kWarpWidth;
+  }
 };
 
 // A slab is lines of 128 bytes: one for each row or, transposed, 64 for each panel of 64 rows.
@@ -47,51 +52,70 @@ __device__ __forceinline__ uint32_t swizzled(uint32_t line, uint32_t unit) {
   return line * kSlabBytes + (unit ^ line % 8) * 16;
 }
 
-template <typename Shape>
-__device__ __forceinline__ void fetch_slab(uint32_t slab, const Operand& operand,
-                                           const char* matrix, int row, int k, int k_end) {
-  const int unit = threadIdx.x % 8;
+// One operand of one block's tile.
+template <typename Shape, bool kTransposed>
+class Source {
+ public:
+  __device__ __forceinline__ Source(const Operand& operand, const Place& tile, int row, int k)
+      : operand_(operand), row_(row + (kTransposed ? 8 * unit() : line())) {
+    next_ = operand.data + tile.inner * operand.inner + tile.outer * operand.outer +
+            offset(row_, k + (kTransposed ? line() : 8 * unit()));
+  }
+
+  // Starts copying the next slab of every plane, of which `left` elements lie inside K.
+  __device__ __forceinline__ void fetch(uint32_t slabs, int left) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int line = threadIdx.x / 8 + i * Shape::kThreads / 8;
-    const int slow = operand.transposed ? k + line % 64 : row + line;
-    const int fast = (operand.transposed ? row + line / 64 * 64 : k) + 8 * unit;
-    const int slow_end = operand.transposed ? k_end : operand.rows;
-    const int fast_end = operand.transposed ? operand.rows : k_end;
-    const int bytes = slow < slow_end ? 2 * min(max(fast_end - fast, 0), 8) : 0;
-    const char* from = bytes ? matrix + slow * operand.pitch + 2 * int64_t{fast} : matrix;
-    ptx::copy_async(slab + swizzled(line, unit), from, bytes);
+    for (int i = 0; i < 4; ++i) {
+      const int lines = i * Shape::kThreads / 8;
+      const int row = kTransposed ? lines / 64 * 64 : lines, k = kTransposed ? lines % 64 : 0;
+      const int rows_left = operand_.rows - row_ - row;
+      const int along = kTransposed ? rows_left : left - 8 * unit();
+      const bool inside = (kTransposed ? left - line() - k : rows_left) > 0 && along > 0;
+#pragma unroll
+      for (int plane = 0; plane < Shape::Format::kPlanes; ++plane) {
+        ptx::copy_async(
+            slabs + plane * Shape::kSlab + lines * kSlabBytes + swizzled(line(), unit()),
+            inside ? next_ + offset(row, k) + plane * operand_.plane : operand_.data,
+            inside ? 2 * min(along, 8) : 0);
+      }
+    }
+    next_ += offset(0, kDepth);
   }
-}
 
-// 16 rows from `row` on, by the `step`-th 16 of K, in the order of mma.sync's operand a.
-__device__ __forceinline__ void load_fragment(uint32_t (&to)[4], uint32_t slab, bool transposed,
-                                              uint32_t row, int step) {
-  const uint32_t lane = threadIdx.x % 32;
-  if (transposed) {
-    const uint32_t line = row / 64 * 64 + 16 * step + lane / 16 * 8 + lane % 8;
-    ptx::load_matrices<true>(to, slab + swizzled(line, row % 64 / 8 + lane / 8 % 2));
-  } else {
-    ptx::load_matrices<false>(to, slab + swizzled(row + lane % 16, 2 * step + lane / 16));
+  // 16 rows from `row` on, by the `step`-th 16 of K, in the order of mma.sync's operand a.
+  static __device__ __forceinline__ void load(uint32_t (&to)[4], uint32_t slab, uint32_t row,
+                                              int step) {
+    const uint32_t lane = threadIdx.x % 32;
+    const uint32_t at = kTransposed ? swizzled(row / 64 * 64 + 16 * step + lane / 16 * 8 + lane % 8,
+                                               row % 64 / 8 + lane / 8 % 2)
+                                    : swizzled(row + lane % 16, 2 * step + lane / 16);
+    ptx::load_matrices<kTransposed>(to, slab + at);
   }
-}
 
-template <typename Shape>
-__device__ __forceinline__ void multiply_slab(typename Shape::Sums& sums, const Params& params,
-                                              uint32_t a_slab, uint32_t b_slab, int row,
-                                              int column) {
+ private:
+  static __device__ __forceinline__ int line() { return threadIdx.x / 8; }
+  static __device__ __forceinline__ int unit() { return threadIdx.x % 8; }
+  __device__ __forceinline__ int64_t offset(int64_t row, int64_t k) const {
+    return kTransposed ? k * operand_.pitch + 2 * row : row * operand_.pitch + 2 * k;
+  }
+
+  const Operand& operand_;
+  const int row_;
+  const char* next_;
+};
+
+template <typename Shape, typename A, typename B>
+__device__ __forceinline__ void multiply_slab(typename Shape::Sums& sums, uint32_t a_slab,
+                                              uint32_t b_slab) {
   using Element = typename Shape::Format::Element;
-  constexpr bool kTransposes = Shape::Format::kPlanes == 1;
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
     uint32_t a[2][4], b[4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      load_fragment(a[i], a_slab, kTransposes && params.a.transposed, row + 16 * i, step);
-    }
+    for (int i = 0; i < 2; ++i) A::load(a[i], a_slab, Shape::warp_row() + 16 * i, step);
 #pragma unroll
     for (int j = 0; j < Shape::kWarpWidth / 16; ++j) {
-      load_fragment(b, b_slab, kTransposes && params.b.transposed, column + 16 * j, step);
+      B::load(b, b_slab, Shape::warp_column() + 16 * j, step);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         float* const block = sums + i * Shape::kWarpWidth / 2 + 8 * j;
@@ -102,57 +126,74 @@ __device__ __forceinline__ void multiply_slab(typename Shape::Sums& sums, const 
   }
 }
 
-template <typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads) kernel(const __grid_constant__ Params params) {
+template <typename Shape, bool kTransposeA, bool kTransposeB>
+__device__ __forceinline__ void multiply(typename Shape::Sums& sums, const Params& params,
+                                         const Place& tile) {
   using Format = typename Shape::Format;
+  using A = Source<Shape, kTransposeA>;
+  using B = Source<Shape, kTransposeB>;
+  constexpr int kBOffset = Shape::kStageBytes / 2;
   extern __shared__ __align__(128) char shared[];
-  const uint32_t ring = __cvta_generic_to_shared(shared);
-  const Place tile = params.schedule[blockIdx.x];
-  const int warp = threadIdx.x / 32, row = warp / 2 * 32, column = warp % 2 * Shape::kWarpWidth;
-
-  const auto slab = [&](uint32_t step, int operand, int plane) {
-    return ring + step % Shape::kStages * Shape::kStageBytes + (2 * plane + operand) * Shape::kSlab;
+  const auto stage = [&](uint32_t step) -> uint32_t {
+    return __cvta_generic_to_shared(shared) + step % Shape::kStages * Shape::kStageBytes;
   };
+
+  const int k = tile.outer * params.split_depth;
+  A a(params.a, tile, tile.row, k);
+  B b(params.b, tile, tile.column, k);
   const auto fetch = [&](int step) {
-    const int k = tile.outer * params.split_depth + step * kDepth;
-#pragma unroll
-    for (int i = 0; i < 2 * Format::kPlanes && step < params.k_steps; ++i) {
-      const Operand& from = i % 2 ? params.b : params.a;
-      const char* matrix =
-          from.data + tile.inner * from.inner + tile.outer * from.outer + i / 2 * from.plane;
-      fetch_slab<Shape>(slab(step, i % 2, i / 2), from, matrix, i % 2 ? tile.column : tile.row, k,
-                        params.k);
+    if (step < params.k_steps) {
+      a.fetch(stage(step), params.k - k - step * kDepth);
+      b.fetch(stage(step) + kBOffset, params.k - k - step * kDepth);
     }
     ptx::copy_commit();
   };
-
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
 #pragma unroll 1
   for (int step = 0; step < Shape::kStages - 1; ++step) fetch(step);
 
-  typename Shape::Sums sums = {}, part = {};
+  [[maybe_unused]] typename Shape::Sums part = {};
 #pragma unroll 1
   for (int step = 0; step < params.k_steps; ++step) {
     ptx::copy_wait<Shape::kStages - 2>();
     __syncthreads();  // This stage has landed for all, and all have left the one before it.
     fetch(step + Shape::kStages - 1);
     if constexpr (Format::kPlanes == 1) {
-      multiply_slab<Shape>(sums, params, slab(step, 0, 0), slab(step, 1, 0), row, column);
+      multiply_slab<Shape, A, B>(sums, stage(step), stage(step) + kBOffset);
     } else {
       Format::add_slab(sums, part, [&](int order) {
 #pragma unroll 1
         for (int i = 0; i <= order; ++i) {
-          multiply_slab<Shape>(part, params, slab(step, 0, i), slab(step, 1, order - i), row,
-                               column);
+          multiply_slab<Shape, A, B>(part, stage(step) + i * Shape::kSlab,
+                                     stage(step) + kBOffset + (order - i) * Shape::kSlab);
         }
       });
     }
   }
+}
+
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 2)
+    kernel(const __grid_constant__ Params params) {
+  using Format = typename Shape::Format;
+  const Place tile = params.schedule[blockIdx.x];
+  ptx::let_next_kernel_start();
+  ptx::wait_for_earlier_kernels();
+
+  typename Shape::Sums sums = {};
+  if constexpr (Format::kPlanes > 1) {
+    multiply<Shape, false, false>(sums, params, tile);
+  } else if (params.a.transposed) {
+    params.b.transposed ? multiply<Shape, true, true>(sums, params, tile)
+                        : multiply<Shape, true, false>(sums, params, tile);
+  } else {
+    params.b.transposed ? multiply<Shape, false, true>(sums, params, tile)
+                        : multiply<Shape, false, false>(sums, params, tile);
+  }
 
   constexpr int kCount = Shape::kWarpWidth / 2;
-  for_each_fragment<kCount, 2>(sums, [&](float(&values)[kCount], int i) {
-    const Place corner{tile.row + row + 16 * i, tile.column + column, tile.inner, tile.outer};
+  for_each_fragment<kCount, 2>(sums, [&](float (&values)[kCount], int i) {
+    Place corner = tile;
+    corner.row += Shape::warp_row() + 16 * i, corner.column += Shape::warp_column();
     params.epilogue.finish<Format>(values, corner);
   });
 }

@@ -69,6 +69,7 @@ struct Epilogue {
     store<Format>(values, corner);
   }
 
+ private:
   // Adds a fragment of `matrix`, if there is one. All loads are issued before the first is used.
   template <typename Format, int kCount>
   __device__ __forceinline__ void add(float (&values)[kCount], const Strided& matrix,
@@ -118,7 +119,6 @@ struct Epilogue {
     }
   }
 
- private:
   // Calls `access(i, address)` for each run of `kRun` of a lane's values that lies in the matrix.
   template <typename Unit, int kRun, int kCount, typename Access>
   __device__ __forceinline__ void visit(const Strided& matrix, Place place, Access access) const {

@@ -73,7 +73,7 @@ struct SplitFloat32 {
                                                   Multiply multiply) {
 #pragma unroll
     for (float& x : part) x = __fmul_rn(x, kPlaneScale * kPlaneScale);
- multiply(2);
+    multiply(2);
 #pragma unroll
     for (float& x : part) x = __fmul_rn(x, 1 / kPlaneScale);
     multiply(1);

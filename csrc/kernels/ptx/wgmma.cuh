@@ -46,6 +46,12 @@ __device__ __forceinline__ void pin(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
 // Warpgroups trade registers: each thread of this one now has `kCount`.
 template <int kCount>
 __device__ __forceinline__ void give_registers() {
@@ -122,6 +128,27 @@ __device__ __forceinline__ void take_registers() {
     }                                                                               \
   }
 
+// d (64×n) += a b, with a warp's 16 rows of a in registers as for mma.sync, two to an operand.
+#define PMPP_ISSUE_FROM_REGISTERS(n, types, transpose)                              \
+  asm volatile("{\n.reg .b32 a<4>;\nmov.b64 {a0, a1}, %0;\nmov.b64 {a2, a3}, %1;\n" \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types               \
+               " {" PMPP_NAMES_##n "}, {a0, a1, a2, a3}, %2, 1, 1, 1, " transpose ";\n}" \
+               : "+l"(a_low), "+l"(a_high), "+l"(b), PMPP_VALUES_##n)
+
+#define PMPP_DEFINE_WGMMA_FROM_REGISTERS(n)                                         \
+  template <typename Element, bool kTransposeB>                                     \
+  __device__ __forceinline__ void wgmma(float (&d)[n / 2], const uint32_t (&a)[4],  \
+                                        uint64_t b) {                               \
+    uint64_t a_low = uint64_t{a[1]} << 32 | a[0], a_high = uint64_t{a[3]} << 32 | a[2]; \
+    constexpr bool kHalf = std::is_same_v<Element, __half>;                         \
+    if constexpr (kHalf && kTransposeB) PMPP_ISSUE_FROM_REGISTERS(n, ".f16.f16", "1"); \
+    else if constexpr (kHalf) PMPP_ISSUE_FROM_REGISTERS(n, ".f16.f16", "0");        \
+    else if constexpr (kTransposeB) PMPP_ISSUE_FROM_REGISTERS(n, ".bf16.bf16", "1"); \
+    else PMPP_ISSUE_FROM_REGISTERS(n, ".bf16.bf16", "0");                           \
+  }
+
+PMPP_DEFINE_WGMMA_FROM_REGISTERS(192)
+PMPP_DEFINE_WGMMA_FROM_REGISTERS(256)
 PMPP_DEFINE_WGMMA(16)
 PMPP_DEFINE_WGMMA(32)
 PMPP_DEFINE_WGMMA(64)

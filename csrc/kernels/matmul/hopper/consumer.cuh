@@ -1,8 +1,8 @@
 // The consumer: a warpgroup that multiplies stages as they fill, in order along K.
 #pragma once
 
-#include "../../ptx/wgmma.cuh"
 #include "pipeline.cuh"
+#include "stage.cuh"
 #include "writer.cuh"
 
 namespace pmpp::matmul::hopper {
@@ -10,22 +10,23 @@ namespace pmpp::matmul::hopper {
 template <typename Shape>
 class Consumer {
   using Format = typename Shape::Format;
-  using Sums = float[Shape::kStack][Shape::kWidth / 2];
-  static constexpr int kRows = 64 * Shape::kStack;
+  using Sums = typename Writer<Shape>::Sums;
 
  public:
   __device__ __forceinline__ Consumer(const Params& params, Ring ring, char* shared, int warp)
       : params_(params),
         ring_(ring),
+        shared_(shared),
         writer_(params, shared, warp),
         index_(warp / 4),
-        first_row_(params.alternate ? 0 : index_ * kRows),
+        first_row_(params.alternate ? 0 : index_ * 64 * Shape::kStack),
         warp_row_(first_row_ + warp % 4 * 16),
         peer_(ptx::in_block(ring.shared, threadIdx.x & (params.cluster_size - 1)) - ring.shared) {}
 
   __device__ __forceinline__ void run() {
     const Walk walk(params_);
     const uint32_t count = params_.schedule.count, stride = walk.stride << params_.alternate;
+    const bool direct = !Format::kNarrow || (Shape::kHasRoom && params_.store == Store::kDirect);
     uint32_t item = walk.first + (params_.alternate ? index_ * walk.stride : 0);
     Sums sums = {};
     ptx::wait_for_earlier_kernels();
@@ -33,90 +34,105 @@ class Consumer {
     for (; item < count; item += stride) {
       Place corner = walk.tile<Shape>(params_, item);
       corner.row += warp_row_;
-      if (!params_.plain) writer_.read_early(corner);
-      // Alternating consumers hand the ring over, so one's epilogue runs under the other's
-      // products.
-      if (params_.alternate && item != walk.first) {
-        ring_.skip(params_.k_steps);
-        index_ ? ptx::named_barrier_wait<2>(2 * kWarpgroup)
-               : ptx::named_barrier_wait<1>(2 * kWarpgroup);
-      }
-      const auto hand_over = [&] {
-        if (params_.alternate && item + walk.stride < count) {
-          index_ ? ptx::named_barrier_signal<1>(2 * kWarpgroup)
-                 : ptx::named_barrier_signal<2>(2 * kWarpgroup);
-        }
-      };
-      if constexpr (Format::kPlanes == 1) {
-        multiply(sums, hand_over);
+      if (!direct) writer_.fetch_addends(corner);
+      if (params_.alternate && item != walk.first) await_turn();
+      const bool other_follows = params_.alternate && item + walk.stride < count;
+      if constexpr (Shape::kShifts) {
+        multiply_shifted(sums, corner.inner);
+      } else if constexpr (Format::kPlanes > 1) {
+        multiply_planes(sums);
       } else {
-        multiply_planes(sums[0]);
-        hand_over();
+        multiply(sums, other_follows);
       }
-      if (Format::kNarrow && (params_.plain || !(Shape::kHolds || Shape::kReadsEarly))) {
-        writer_.hold(&sums[0][0], corner);
-        if (Shape::kHolds && !params_.alternate && item + stride < count) continue;
+
+      if (direct) {
+        writer_.write_directly(sums, corner);
+      } else if constexpr (Format::kNarrow) {
+        writer_.hold(sums, corner);
+        const bool staging_is_free = !params_.epilogue.residual.data;
+        if (Shape::kDefers && !params_.alternate && staging_is_free && item + stride < count)
+          continue;
         writer_.write_all();
-      } else {
-        writer_.write_fused(&sums[0][0]);
       }
-      // The assembler takes the next product to read these; zeroing them here frees their
-      // registers for the writer.
+      // Where the next product overwrites these, the assembler still takes it to read them;
+      // zeroing them here frees their registers for the writer.
 #pragma unroll
-      for (int i = 0; i < Shape::kAccumulators; ++i) (&sums[0][0])[i] = 0.f;
+      for (float& sum : sums) sum = 0.f;
     }
     writer_.close();
   }
 
  private:
-  template <typename HandOver>
-  __device__ __forceinline__ void multiply(Sums& sums, HandOver hand_over) {
-    const int layout =
-        Format::kNarrow * (2 * params_.feeds[0].transposed + params_.feeds[1].transposed);
+  // Alternating consumers hand the ring over, so one's epilogue runs under the other's products.
+  __device__ __forceinline__ void await_turn() {
+    ring_.skip(params_.k_steps);
+    index_ ? ptx::named_barrier_wait<2>(2 * kWarpgroup)
+           : ptx::named_barrier_wait<1>(2 * kWarpgroup);
+  }
+
+  __device__ __forceinline__ void hand_over() const {
+    index_ ? ptx::named_barrier_signal<1>(2 * kWarpgroup)
+           : ptx::named_barrier_signal<2>(2 * kWarpgroup);
+  }
+
+  __device__ __forceinline__ void multiply(Sums& sums, bool other_follows) {
+    const bool transpose_a = Format::kNarrow && params_.feeds[0].transposed;
+    const bool transpose_b = Format::kNarrow && params_.feeds[1].transposed;
     uint32_t previous = 0;
     int step = 0;
 #pragma unroll 1
     do {
       ring_.wait_until_full();
       // The instruction takes its layouts as constants.
-      if (layout == 0) {
-        start_stage<false, false>(sums, step);
-      } else if (layout == 1) {
-        start_stage<false, true>(sums, step);
-      } else if (layout == 2) {
-        start_stage<true, false>(sums, step);
+      if (!transpose_a) {
+        transpose_b ? start_stage<false, true>(sums, step) : start_stage<false, false>(sums, step);
       } else {
-        start_stage<true, true>(sums, step);
+        transpose_b ? start_stage<true, true>(sums, step) : start_stage<true, false>(sums, step);
       }
       // One stage stays in flight, so the tensor cores never wait for this loop.
       ptx::wgmma_wait<1>();
       if (step > 0) release(previous);
       previous = ring_.empty();
       ring_.advance();
-      if (Shape::kHolds && writer_.holding()) writer_.write_one();
+      if (Shape::kDefers && writer_.holding()) writer_.write_one();
     } while (++step < params_.k_steps);
-    hand_over();
+    if (other_follows) hand_over();
     ptx::wgmma_wait<0>();
     release(previous);
-#pragma unroll
-    for (auto& product : sums) ptx::pin(product);
-    if (Shape::kHolds) writer_.write_all();
+    ptx::pin(sums);
+    if (Shape::kDefers) writer_.write_all();
   }
 
-  __device__ __forceinline__ void multiply_planes(float (&total)[Shape::kWidth / 2]) {
+  // This and the next wait for every product; the other consumer fills the gaps.
+  __device__ __forceinline__ void multiply_planes(Sums& total) {
     Sums part = {};
 #pragma unroll 1
     for (int step = 0; step < params_.k_steps; ++step, ring_.advance()) {
       ring_.wait_until_full();
-      Format::add_slab(total, part[0], [&](int order) {
-        ptx::pin(part[0]);
+      Format::add_slab(total, part, [&](int order) {
+        ptx::pin(part);
         ptx::wgmma_begin();
 #pragma unroll
-        for (int i = 0; i <= order; ++i) start_slab<false, false>(part, i, order - i, true);
+        for (int i = 0; i <= order; ++i)
+          stage().template start<false, false>(part, i, order - i, true);
         ptx::wgmma_commit();
         ptx::wgmma_wait<0>();
-        ptx::pin(part[0]);
+        ptx::pin(part);
       });
+      release(ring_.empty());
+    }
+  }
+
+  __device__ __forceinline__ void multiply_shifted(Sums& sums, int inner) {
+    const int shift = params_.a_skew.shift(inner);
+#pragma unroll 1
+    for (int left = params_.k; left > 0; left -= Shape::kStageDepth, ring_.advance()) {
+      ring_.wait_until_full();
+      uint32_t a[4][4];
+      const char* rows = shared_ + (ring_.data() - ring_.shared) + warp_row_ * kShiftedRowBytes;
+      read_shifted(a, rows, shift, left);
+      params_.feeds[1].transposed ? stage().template multiply_registers<true>(sums, a)
+                                  : stage().template multiply_registers<false>(sums, a);
       release(ring_.empty());
     }
   }
@@ -126,31 +142,14 @@ class Consumer {
     ptx::wgmma_begin();
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-      start_slab<kTransposeA, kTransposeB>(sums, slab, slab, slab > 0 || step > 0);
+      stage().template start<kTransposeA, kTransposeB>(sums, slab, slab, slab > 0 || step > 0);
     }
     ptx::wgmma_commit();
   }
 
-  // Four instructions cover a slab. Each moves 32 bytes along a row, or 16 rows if transposed.
-  template <bool kTransposeA, bool kTransposeB>
-  __device__ __forceinline__ void start_slab(Sums& sums, int a_slab, int b_slab,
-                                             bool accumulate) const {
-    constexpr int kBRowBytes = kTransposeB ? 2 * Shape::kPanel : kSlabBytes;
-    constexpr int kAStep = kTransposeA ? 16 * kSlabBytes : 32;
-    constexpr int kBStep = kTransposeB ? 16 * kBRowBytes : 32;
-    const uint32_t a_start = first_row_ * kSlabBytes + a_slab * params_.feeds[0].slab_bytes;
-    const uint32_t b_start = params_.feeds[1].offset + b_slab * Shape::kWidth * kSlabBytes;
-    const uint64_t a = ptx::matrix_descriptor(ring_.data() + a_start, kSlabBytes, 64 * kSlabBytes);
-    const uint64_t b = ptx::matrix_descriptor(ring_.data() + b_start, kBRowBytes, 64 * kBRowBytes);
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-#pragma unroll
-      for (int i = 0; i < Shape::kStack; ++i) {
-        ptx::wgmma<typename Shape::Element, kTransposeA, kTransposeB>(
-            sums[i], ptx::advanced(a, k * kAStep + i * 64 * kSlabBytes),
-            ptx::advanced(b, k * kBStep), accumulate || k > 0);
-      }
-    }
+  __device__ __forceinline__ Stage<Shape> stage() const {
+    return {ring_.data(), ring_.data() + params_.feeds[1].offset, first_row_,
+            static_cast<uint32_t>(params_.feeds[0].bytes) / Shape::kSlabs};
   }
 
   // Every block of the cluster may have written to the stage, so lane r tells block r.
@@ -160,6 +159,7 @@ class Consumer {
 
   const Params& params_;
   Ring ring_;
+  const char* const shared_;
   Writer<Shape> writer_;
   const int index_, first_row_, warp_row_;
   const uint32_t peer_;  // from this block's shared memory to that of the block this lane tells

@@ -9,13 +9,19 @@ namespace pmpp::matmul::hopper {
 
 constexpr int kWarpgroup = 128;
 
+// How a's rows lie in memory. TMA starts a row only on a 16-byte boundary, so it fetches rows that
+// begin between two with the whole of both, and consumers shift them into place in registers.
+enum class Rows { kAligned, kShifted };
+constexpr int kShiftedRowBytes = kSlabBytes + 16;
+
 // One consumer warpgroup's share of a tile: `kStack` products of 64×kWidth, one above the other.
 // A stage of the pipeline holds `kSlabs` slabs of each operand: planes, or consecutive ones of K.
-template <typename Format_, int kStack_, int kWidth_, int kSlabs_>
+template <typename Format_, int kStack_, int kWidth_, int kSlabs_, Rows kRows>
 struct Shape {
   using Format = Format_;
   using Element = typename Format::Element;
   static constexpr int kStack = kStack_, kWidth = kWidth_, kSlabs = kSlabs_;
+  static constexpr bool kShifts = kRows == Rows::kShifted;
 
   static constexpr int kSlabDepth = kSlabBytes / sizeof(Element);
   static constexpr int kStageDepth = kSlabDepth * kSlabs / Format::kPlanes;
@@ -23,28 +29,47 @@ struct Shape {
   static constexpr int kPanel = kWidth % 64 == 0 ? 64 : kWidth % 32 == 0 ? 32 : 16;
   static constexpr int kPanels = kStack * kWidth / kPanel;
   static constexpr int kAccumulators = kStack * kWidth / 2;
-  // Whether a finished tile fits in registers, as 16-bit pairs, beside the next one's sums.
-  static constexpr bool kHolds = kAccumulators <= 128;
-  // Whether a warp's lanes, two columns each, span a panel; the epilogue's early reads need that.
-  static constexpr bool kReadsEarly = Format::kNarrow && kPanel == 64;
+  // Whether registers are left for the general epilogue, or for a finished tile as 16-bit pairs.
+  static constexpr bool kHasRoom = kAccumulators <= 128;
+  // Whether a finished tile is written during the next one's product.
+  static constexpr bool kDefers = kHasRoom && Format::kNarrow && !kShifts;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kTakesRegisters = kAccumulators * Format::kPlanes > 64;
 };
 
-// How one operand travels to shared memory. Its rows are a's rows or b's columns.
-struct Feed {
-  int transposed;    // rows, not K, are contiguous
-  int slab_bytes;    // of a whole tile
-  int offset;        // of its slabs in a stage
-  int boxes;         // copies for each slab: panels, if transposed
-  int panel;         // rows in a panel
-  int sharers;       // blocks that need the same tile; each fetches a share for all
-  int inner, outer;  // 0 where it is broadcast along that batch dimension, else 1
-  int prefetch;      // stages that L2 is asked for while the previous kernel still runs
-  int read_once;  // no other block reads the same lines
+// From one box of a stage to another: in shared memory, and in the tensor map's first coordinates.
+struct Move {
+  int bytes, fast, slow, chunk;
 };
 
-enum class Store { kTma, kStaged, kDirect };
+// How one operand travels to shared memory. Its rows are a's rows or b's columns. A stage holds
+// it as chunks: slabs of all its rows or, transposed, panels of rows over the stage's whole depth.
+struct Feed {
+  int transposed;     // rows, not K, are contiguous
+  int offset, bytes;  // of its part of a stage
+  int chunk_shift;    // log2 of a chunk's width if the map counts chunks in a dimension, else 0
+  int boxes;          // copies that one block makes for a stage
+  int sharers;        // blocks that need the same tile; each fetches a share for all
+  Move next_box, next_share;
+  int inner, outer;  // 0 where it is broadcast along that batch dimension, else 1
+  int prefetch;      // stages that L2 is asked for while the previous kernel still runs
+};
+
+enum class Store {
+  kTma,     // through staging
+  kStaged,  // through staging, for a 16-bit `out` that TMA cannot address
+  kDirect,  // by the general epilogue, which takes any operands
+};
+
+// Every eighth row of an unaligned matrix begins equally far from a 16-byte boundary. Such a class
+// of rows is one matrix of the batch, and a row of the tensor map holds one row of each class.
+struct Skew {
+  int first, step;  // where in the map's row the first class begins, and each next one
+  int mask;         // one less than the elements between boundaries; 0 for an aligned matrix
+
+  __device__ __forceinline__ int start(int inner) const { return first + inner * step; }
+  __device__ __forceinline__ int shift(int inner) const { return start(inner) & mask; }
+};
 
 struct Params {
   CUtensorMap maps[3];  // a, b, out
@@ -59,10 +84,8 @@ struct Params {
   int stages, stage_bytes;
   int staging_offset, staging_buffers, barrier_offset;
   Store store;
-  int plain;  // no bias, activation or residual, and not stored directly
-  // Fetched before the tile's product begins: a 16-bit bias for each column into registers, and an
-  // aligned 16-bit residual into staging, which then has a buffer for every panel.
-  int early_bias, early_residual;
+  int k;
+  Skew a_skew, out_skew;
   Epilogue epilogue;
 };
 

@@ -51,7 +51,8 @@ struct Walk {
   __device__ __forceinline__ Place tile(const Params& params, uint32_t item) const {
     Place corner = params.schedule[item];
     corner.row += down * params.tile_rows;
-    corner.column += across * Shape::kWidth;
+    // Tiles of an unaligned `out` begin a little early, on a boundary, so that TMA can store them.
+    corner.column += across * Shape::kWidth - params.out_skew.shift(corner.inner);
     return corner;
   }
 };

@@ -16,14 +16,8 @@ class Producer {
         feed_(params.feeds[operand]),
         walk_(params),
         is_b_(operand) {
-    // Blocks in one row of the cluster share a, and those in one column share b. A share is a run
-    // of shared-memory rows: tile rows, or positions along K if the operand is transposed.
-    const int share = is_b_ ? walk_.down : walk_.across, shift = __ffs(feed_.sharers) - 1;
-    const int rows = feed_.transposed ? Shape::kSlabDepth : feed_.slab_bytes / kSlabBytes;
-    const int row_bytes = feed_.transposed ? feed_.panel * 2 : kSlabBytes;
-    box_stride_ = rows * row_bytes;
-    share_start_ = share * (rows >> shift);
-    share_offset_ = feed_.offset + share_start_ * row_bytes;
+    // Blocks in one row of the cluster share a, and those in one column share b.
+    share_ = is_b_ ? walk_.down : walk_.across;
     const int first = is_b_ ? walk_.across * params.cluster_rows : walk_.down;
 #pragma unroll 1
     for (int i = 0; i < feed_.sharers; ++i) {
@@ -43,10 +37,11 @@ class Producer {
 #pragma unroll 1
       for (int step = 0; step < params_.k_steps; ++step, ring.advance()) {
         ring.wait_until_empty();
-        ptx::barrier_expect(ring.full(), Shape::kSlabs * feed_.slab_bytes);
+        ptx::barrier_expect(ring.full(), feed_.bytes);
         for_each_box(tile, step, [&](int offset, ptx::Corner at) {
           if (feed_.sharers > 1) {
-            ptx::tma_multicast(ring.data() + offset, map_, at, ring.full(), receivers_); } else if (feed_.read_once) { ptx::tma_load_once(ring.data() + offset, map_, at, ring.full()); } else {
+            ptx::tma_multicast(ring.data() + offset, map_, at, ring.full(), receivers_);
+          } else {
             ptx::tma_load(ring.data() + offset, map_, at, ring.full());
           }
         });
@@ -65,21 +60,21 @@ class Producer {
   // Calls `copy(offset in the stage, corner)` for this block's share of one stage.
   template <typename Copy>
   __device__ __forceinline__ void for_each_box(const Place& tile, int step, Copy copy) const {
-    constexpr bool kPlanar = Shape::Format::kPlanes > 1;
     const int row = is_b_ ? tile.column : tile.row;
-    const int inner = tile.inner * feed_.inner;
-    const int outer = tile.outer * feed_.outer * Shape::Format::kPlanes;
-#pragma unroll
-    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-      const int k = tile.outer * params_.split_depth + step * Shape::kStageDepth +
-                    (kPlanar ? 0 : slab * Shape::kSlabDepth);
-      ptx::Corner at = {feed_.transposed ? row : k, (feed_.transposed ? k : row) + share_start_,
-                        inner, outer + (kPlanar ? slab : 0)};
-      int offset = share_offset_ + slab * feed_.slab_bytes;
+    const int k = tile.outer * params_.split_depth + step * Shape::kStageDepth;
+    const Move &share = feed_.next_share, &next = feed_.next_box;
+    ptx::Corner at = {feed_.transposed ? row : k,
+                      (feed_.transposed ? k : row) + share_ * share.slow, share_ * share.chunk,
+                      tile.inner * feed_.inner, tile.outer * feed_.outer};
+    if (feed_.chunk_shift) at.chunk += at.fast >> feed_.chunk_shift, at.fast = 0;
+    if (Shape::kShifts && !is_b_)
+      at.fast += params_.a_skew.start(tile.inner) & ~params_.a_skew.mask;
+    int offset = feed_.offset + share_ * share.bytes;
+    copy(offset, at);
 #pragma unroll 1
-      for (int box = 0; box < feed_.boxes; ++box, offset += box_stride_, at.x += feed_.panel) {
-        copy(offset, at);
-      }
+    for (int box = 1; box < feed_.boxes; ++box) {
+      offset += next.bytes, at.fast += next.fast, at.chunk += next.chunk;
+      copy(offset, at);
     }
   }
 
@@ -88,7 +83,7 @@ class Producer {
   const Feed feed_;
   const Walk walk_;
   const bool is_b_;
-  int box_stride_, share_start_, share_offset_;
+  int share_;
   uint16_t receivers_ = 0;
 };
 

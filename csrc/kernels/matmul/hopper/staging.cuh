@@ -25,18 +25,6 @@ class Staging {
     __syncwarp();
   }
 
-  // One of the first two buffers, once the store that last used it has read it.
-  __device__ __forceinline__ int claim() {
-    if (params_.staging_buffers == 1) {
-      ptx::tma_store_wait<0>();
-    } else {
-      ptx::tma_store_wait<1>();
-      turn_ ^= 1;
-    }
-    __syncwarp();
-    return turn_;
-  }
-
   // Starts copying the residual's panel at `corner`. It has landed after `ptx::copy_wait`.
   __device__ __forceinline__ void fetch(int buffer, Place corner) const {
     constexpr int kUnits = kRowBytes / 16, kRowsAtOnce = 32 / kUnits;
@@ -61,26 +49,44 @@ class Staging {
 
   // Writes panel `panel` of `pairs` to `out` at `corner`.
   template <int kCount>
-  __device__ __forceinline__ void write(int buffer, const uint32_t (&pairs)[kCount], int panel,
-                                        const Place& corner) const {
+  __device__ __forceinline__ void write(const uint32_t (&pairs)[kCount], int panel,
+                                        const Place& corner) {
+    const int buffer = claim();
     // Registers have no run-time index, so every panel's stores are there and one's are enabled.
 #pragma unroll
     for (int i = 0; i < kCount / 4; ++i) {
       ptx::store_matrices(lane_row(buffer, i % kMoves), pairs + 4 * i, i / kMoves == panel);
     }
-    if (params_.store == Store::kTma) {
+    // Beside a skewed row in its tensor map lie other rows, so TMA would not clip at its ends.
+    const Skew& skew = params_.out_skew;
+    const bool at_end = corner.column < 0 || corner.column + kPanel > params_.epilogue.n;
+    if (params_.store == Store::kTma && !(skew.mask && at_end)) {
       ptx::publish_to_tma();
       __syncwarp();
-      const ptx::Corner at = {corner.column, corner.row, corner.inner, corner.outer};
+      const ptx::Corner at = {corner.column + skew.start(corner.inner), corner.row, 0,
+                              skew.mask ? 0 : corner.inner, corner.outer};
       if (threadIdx.x % 32 == 0) ptx::tma_store(params_.maps[2], at, address(buffer));
     } else {
       __syncwarp();
       copy_rows(start_ + buffer * kPanelBytes, corner);
+      ptx::tma_store_skip();
     }
     __syncwarp();
   }
 
  private:
+  // One of the first two buffers, once the store that last used it has read it.
+  __device__ __forceinline__ int claim() {
+    if (params_.staging_buffers == 1) {
+      ptx::tma_store_wait<0>();
+    } else {
+      ptx::tma_store_wait<1>();
+      turn_ ^= 1;
+    }
+    __syncwarp();
+    return turn_;
+  }
+
   // TMA's swizzle for rows of this width, which also keeps matrix moves free of bank conflicts.
   static __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t byte) {
     const uint32_t offset = row * kRowBytes + byte;
@@ -115,7 +121,7 @@ class Staging {
       for (int row = 0; row < kRowsAtOnce; ++row, to += epilogue.out.row) {
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-          if (32 * run < room && top + row < rows) {
+          if (32 * run < room && corner.column + 32 * run >= 0 && top + row < rows) {
             *reinterpret_cast<uint16_t*>(to + 32 * run * epilogue.out.column) = values[row][run];
           }
         }

@@ -6,6 +6,7 @@ from pmpp.native.plan import Plan, Step
 from pmpp.native.plans.matmul import ampere, hopper, tiles
 from pmpp.native.plans.matmul.operands import Scratch, operand_format, readable
 from pmpp.native.plans.matmul.product import Product, View, products
+from pmpp.native.plans.matmul.skew import in_classes, skewed
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div, round_up
 from pmpp.problems.matmul import MatmulProblem
@@ -29,11 +30,14 @@ def plan(problem: MatmulProblem, card: Card, tiling: Tiling | None = None) -> Pl
             continue
         # Each product is done before the next begins, so they use the same memory.
         scratch = Scratch()
+        if on_hopper:
+            product = skewed(product, card)
         a, packs_a = readable(product.a, product.m, product, form, scratch)
-        b, packs_b = readable(product.b, product.n, product, form, scratch)
-        product = replace(product, a=a, b=b)
+        b, packs_b = readable(product.b, product.n, product, form, scratch, product.margin > 0)
+        product = in_classes(replace(product, a=a, b=b))
         # The parts of a split K take the place of the outer batch dimension.
-        may_split = not problem.batch_invariant and product.batch[1] == 1
+        in_place = product.a.boundary or product.out.boundary
+        may_split = not problem.batch_invariant and product.batch[1] == 1 and not in_place
         chosen = tiling or choose(product, form, card, may_split)
         steps += [*packs_a, *packs_b, *_multiply(product, form, chosen, card, scratch)]
         scratch_bytes = max(scratch_bytes, scratch.bytes)

@@ -37,11 +37,14 @@ def is_transposed(view: View, k: int) -> bool:
 
 
 def readable(
-    view: View, rows: int, product: Product, form: str, scratch: Scratch
+    view: View, rows: int, product: Product, form: str, scratch: Scratch, along_k: bool = False
 ) -> tuple[View, list[Step]]:
-    """`view` if the kernels can read it, or else a copy and the step that makes it."""
-    k, transposes = product.k, view.itemsize == 2
-    if form != "split" and _in_lines(view, rows, k):
+    """`view` if the kernels can read it, or else a copy and the step that makes it.
+
+    `along_k` asks for a result that is contiguous along K.
+    """
+    k, transposes = product.k, view.itemsize == 2 and not along_k
+    if view.boundary or (form != "split" and _in_lines(view, rows, k)):
         return view, []
     if transposes and _in_lines(view.transposed(), k, rows) and is_transposed(view, k):
         return view, []
@@ -81,6 +84,8 @@ def _pack(
         "n": columns,
         "batch": (inner, outer),
         "tile": (PACK_THREADS // vectors, vectors * VECTOR_BYTES // itemsize),
+        "classes": 1,
+        "margin": 0,
         "band": 1,
         "vectors": vectors,
         "from": view.strided(columns),

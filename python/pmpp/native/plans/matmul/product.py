@@ -31,6 +31,8 @@ class View(NamedTuple):
     misalignment: int = 0
     #: From one plane of a split fp32 operand to the next.
     plane: int = 0
+    #: For a skewed matrix (skew.py), the bytes between the boundaries that TMA starts on.
+    boundary: int = 0
 
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row)
@@ -73,6 +75,8 @@ class Product:
     bias: View | None = None
     residual: View | None = None
     activation: str | None = None
+    #: Above 1, the inner batch index counts classes of one matrix's rows (skew.py).
+    classes: int = 1
 
     @property
     def count(self) -> int:
@@ -81,6 +85,11 @@ class Product:
     @property
     def fused(self) -> bool:
         return any(part is not None for part in (self.bias, self.residual, self.activation))
+
+    @property
+    def margin(self) -> int:
+        """The most columns by which the tiles of a skewed `out` begin early."""
+        return max(self.out.boundary // self.out.itemsize - 1, 0)
 
     def epilogue_buffers(self) -> list[Buffer]:
         """Out, bias and residual. The kernel ignores the address of one that is absent."""
@@ -94,6 +103,8 @@ class Product:
             "n": self.n,
             "batch": self.batch,
             "tile": tile,
+            "classes": self.classes,
+            "margin": self.margin,
             "band": min(band, ceil_div(self.m, tile[0])),
             "activation": ACTIVATIONS.index(self.activation),
             **{name: view.strided(self.n) if view else (0,) * 6 for name, view in views.items()},

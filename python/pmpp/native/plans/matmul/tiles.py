@@ -2,32 +2,26 @@
 
 from collections.abc import Iterator
 
-from pmpp.native.plans.matmul.hopper import Tiling, can_finish
+from pmpp.native.plans.matmul.hopper import Store, lay_out, store_for
 from pmpp.native.plans.matmul.product import Product
+from pmpp.native.plans.matmul.tiling import KERNELS, MAX_FREE_SUMS, SHIFTED_KERNELS, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div
-
-_SIXTEEN_BIT = (
-    (64, 16, 256), (64, 32, 64), (64, 32, 128), (64, 64, 64), (64, 64, 128), (64, 96, 64), (64, 128, 64), (64, 128, 128), (64, 96, 128), (64, 160, 64),
-    (64, 192, 64), (64, 224, 64), (64, 256, 64), (128, 128, 64), (128, 160, 64), (128, 192, 64),
-)
-#: Rows, width and depth of the kernels in csrc/kernels/matmul/hopper.
-KERNELS = {
-    "float16": _SIXTEEN_BIT,
-    "bfloat16": _SIXTEEN_BIT,
-    "split": ((64, 32, 64), (64, 128, 64)),
-    "tf32": ((64, 64, 32), (64, 256, 32)),
-}
 
 
 def candidates(product: Product, form: str, card: Card, may_split: bool) -> Iterator[Tiling]:
     """Every tiling that can compute `product`."""
-    for rows, width, depth in KERNELS[form]:
-        if not can_finish(product, Tiling(rows, width, depth)):
+    general = store_for(product) == Store.DIRECT
+    for rows, width, depth in SHIFTED_KERNELS if product.a.boundary else KERNELS[form]:
+        if general and rows * width > MAX_FREE_SUMS:
             continue
         for consumers, alternate in ((1, False), (2, False), (2, True)):
+            if alternate and (product.a.boundary or form == "split"):
+                continue
             for cluster in ((1, 1), (2, 1), (1, 2)):
                 tiling = Tiling(rows, width, depth, consumers, alternate, cluster)
+                if lay_out(product, tiling, card).stages < 2:
+                    continue
                 yield tiling
                 tiles = ceil_div(product.m, tiling.height * cluster[0]) * ceil_div(product.n, width * cluster[1]) * product.count * cluster[0] * cluster[1]
                 splits = min(card.multiprocessors // tiles, product.k // 512)
