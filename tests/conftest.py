@@ -1,5 +1,6 @@
 """Set-up for all tests: back ends, the `gpu` marker, Triton's interpreter and seeds."""
 
+import gc
 import os
 import random
 import sys
@@ -77,6 +78,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=TARGETS)
 def target(request):
     return request.param
+
+
+@pytest.fixture
+def no_dead_graphs():
+    """Collecting an earlier test's CUDA graph during a capture would spoil the capture."""
+    if HAS_GPU:
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from samples import each_gpu_backend, each_op
 from support import assert_same_bits, run_python
 from torch._dynamo.utils import counters
 
-pytestmark = [pytest.mark.gpu, each_gpu_backend]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_dead_graphs"), each_gpu_backend]
 
 
 def refill(inputs):

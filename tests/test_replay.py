@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pmpp
 from pmpp.graphs import capture, replay
 
+pytestmark = pytest.mark.usefixtures("no_dead_graphs")
+
 
 class Tape(TorchDispatchMode):
     """Like a graph, it repeats ops on the memory they had, and bumps no version counter.
@@ -218,3 +220,17 @@ def test_inside_another_capture_it_just_runs(warm):
     total.zero_()
     graph.replay()
     assert total.eq(1).all() and step.runs == runs + 1
+
+
+@pytest.mark.gpu
+def test_a_dead_graph_is_not_collected_during_a_capture():
+    (x,), earlier = ones("cuda", 1), [Counted(lambda x: x + 1)]
+    earlier[0].thrice(x)
+
+    def litter(x):
+        if torch.cuda.is_current_stream_capturing():
+            earlier.clear()  # It is in a reference cycle, so only the collector frees it.
+            _ = [[] for _ in range(500_000)]
+        return x + 2
+
+    assert Counted(litter).thrice(x).eq(3).all() and gc.isenabled()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -103,6 +104,9 @@ def _capturing(tensors: Sequence[torch.Tensor]) -> Iterator[torch.cuda.CUDAGraph
     stream = _side_stream(tensors[0].get_device() if tensors else torch.cuda.current_device())
     # The outer context puts the caller's stream and device back even if the capture fails.
     with torch.cuda.stream(stream), contextlib.ExitStack() as stack:
+        if gc.isenabled():  # Collecting some other graph would spoil the capture.
+            gc.disable()
+            stack.callback(gc.enable)
         # A capture makes generator state that all graphs share, in inference mode or out of it.
         with torch.inference_mode(False):
             graph = torch.cuda.CUDAGraph()
