@@ -26,7 +26,8 @@ struct Operand {
 
 struct Params {
   Operand a, b;
-  int k, k_steps, split_depth;
+  int k, k_steps;
+  int splits;  // above 1, the outer batch index counts parts that take turns at K's slabs
   Schedule schedule;
   Epilogue epilogue;
 };
@@ -63,7 +64,8 @@ class Source {
   }
 
   // Starts copying the next slab of every plane, of which `left` elements lie inside K.
-  __device__ __forceinline__ void fetch(uint32_t slabs, int left) {
+  // The one after it begins `stride` further along K.
+  __device__ __forceinline__ void fetch(uint32_t slabs, int left, int stride) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int lines = i * Shape::kThreads / 8;
@@ -79,7 +81,7 @@ class Source {
             inside ? 2 * min(along, 8) : 0);
       }
     }
-    next_ += offset(0, kDepth);
+    next_ += offset(0, stride);
   }
 
   // 16 rows from `row` on, by the `step`-th 16 of K, in the order of mma.sync's operand a.
@@ -138,13 +140,14 @@ __device__ __forceinline__ void multiply(typename Shape::Sums& sums, const Param
     return __cvta_generic_to_shared(shared) + step % Shape::kStages * Shape::kStageBytes;
   };
 
-  const int k = tile.outer * params.split_depth;
+  const int k = params.splits > 1 ? tile.outer * kDepth : 0, stride = params.splits * kDepth;
   A a(params.a, tile, tile.row, k);
   B b(params.b, tile, tile.column, k);
   const auto fetch = [&](int step) {
     if (step < params.k_steps) {
-      a.fetch(stage(step), params.k - k - step * kDepth);
-      b.fetch(stage(step) + kBOffset, params.k - k - step * kDepth);
+      const int left = params.k - k - step * stride;
+      a.fetch(stage(step), left, stride);
+      b.fetch(stage(step) + kBOffset, left, stride);
     }
     ptx::copy_commit();
   };
@@ -202,8 +205,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
 template <typename Shape>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
-  const Params planned{{settings, "a"},    {settings, "b"},    get("k"),          get("k_steps"),
-                       get("split_depth"), Schedule(settings), Epilogue(settings)};
+  const Params planned{{settings, "a"}, {settings, "b"},    get("k"),          get("k_steps"),
+                       get("splits"),   Schedule(settings), Epilogue(settings)};
   const Launcher launch(kernel<Shape>, planned.schedule.count, Shape::kThreads,
                         Shape::kStages * Shape::kStageBytes);
   return [=](const Call& call) {

@@ -59,6 +59,10 @@ struct Epilogue {
     return place.row < m && place.column < n;
   }
 
+  __device__ __forceinline__ bool is_fused() const {
+    return bias.present | residual.present | (activation != Activation::kNone);
+  }
+
   // Turns the fragment of the product at `corner` into the result, and writes it.
   template <typename Format, int kCount>
   __device__ __forceinline__ void finish(float (&values)[kCount], const Place& corner) const {
@@ -124,7 +128,6 @@ struct Epilogue {
   __device__ __forceinline__ void visit(const Strided& matrix, Place place, Access access) const {
     place.row += threadIdx.x % 32 / 4;
     place.column += threadIdx.x % 4 * 2;
-    const int64_t step = kRun == 2 ? sizeof(Unit) / 2 : matrix.column;
     char* const first = matrix.at(place);
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -134,7 +137,8 @@ struct Epilogue {
       for (int i = 0; i < kCount / 2; i += kRun) {
         const int column = i / 2 * 8 + i % 2;
         if (column < room) {
-          access(i / 2 * 4 + lower * 2 + i % 2, reinterpret_cast<Unit*>(row + column * step));
+          access(i / 2 * 4 + lower * 2 + i % 2,
+                 reinterpret_cast<Unit*>(row + i / 2 * matrix.group + i % 2 * matrix.column));
         }
       }
     }

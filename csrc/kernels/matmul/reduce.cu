@@ -11,7 +11,7 @@ namespace {
 constexpr int kThreads = 64;
 
 struct Params {
-  Strided parts;  // its outer index is the part; rows have an even length
+  Strided parts;  // its outer index is the part; rows are padded to whole groups
   int count;
   Schedule schedule;
   Epilogue epilogue;

@@ -57,15 +57,9 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, uin
 #undef PMPP_TMA_LOAD
 #undef PMPP_CORNER
 
-// Counts as a store for `tma_store_wait`.
-__device__ __forceinline__ void tma_store_skip() {
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// Returns once all but the newest `kPending` of this thread's stores have read their source.
-template <int kPending>
+// Returns once all of this thread's stores have read their source.
 __device__ __forceinline__ void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Makes this thread's ordinary writes to shared memory visible to a later TMA store.

@@ -45,7 +45,7 @@ class Consumer {
         multiply(sums, other_follows);
       }
 
-      if (direct) {
+      if (__builtin_expect(direct, !Format::kNarrow)) {
         writer_.write_directly(sums, corner);
       } else if constexpr (Format::kNarrow) {
         writer_.hold(sums, corner);
@@ -94,7 +94,7 @@ class Consumer {
       if (step > 0) release(previous);
       previous = ring_.empty();
       ring_.advance();
-      if (Shape::kDefers && writer_.holding()) writer_.write_one();
+      if (Shape::kDefers && writer_.holding()) writer_.write_some();
     } while (++step < params_.k_steps);
     if (other_follows) hand_over();
     ptx::wgmma_wait<0>();

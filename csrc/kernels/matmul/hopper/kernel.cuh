@@ -18,24 +18,18 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), producer = warp - 4 * params.consumers;
   const Ring ring{params, static_cast<uint32_t>(__cvta_generic_to_shared(shared))};
 
-  if (threadIdx.x < params.stages) {
-    const Ring mine{params, ring.shared, static_cast<int>(threadIdx.x)};
-    ptx::barrier_init(mine.full(), 2);
-    ptx::barrier_init(mine.empty(),
-                      (4 * params.consumers >> params.alternate) * params.cluster_size);
-    ptx::publish_barriers();
-  }
-  if (warp >= 1 && warp <= 2 + (params.store == Store::kTma) && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(params.maps[warp - 1]);
-  }
-  __syncthreads();
-  if (params.cluster_size > 1) ptx::cluster_sync();
-  ptx::let_next_kernel_start();
-
+  // Each role sets itself up before the block meets, so that their cache misses overlap.
   if (producer >= 0) {
     if constexpr (Shape::kTakesRegisters) ptx::give_registers<kProducerRegisters>();
-    if (producer < 2 && ptx::elect_one()) Producer<Shape>(params, producer).run(ring);
+    if (producer >= 2) return meet(params);
+    if (ptx::elect_one()) ptx::prefetch_tensor_map(params.maps[producer]);
+    Producer<Shape>(params, producer).run(ring);
   } else {
+    if (warp == 0) ring.initialize();
+    if (warp == 1 && params.store == Store::kTma && ptx::elect_one()) {
+      ptx::prefetch_tensor_map(params.maps[2]);
+    }
+    meet(params);
     if constexpr (Shape::kTakesRegisters) ptx::take_registers<kConsumerRegisters>();
     Consumer<Shape>(params, ring, shared, warp).run();
   }

@@ -73,7 +73,7 @@ Params read_params(const Settings& settings) {
           get("consumers"),
           get("alternate"),
           get("k_steps"),
-          get("split_depth"),
+          get("splits"),
           get("stages"),
           get("stage_bytes"),
           get("staging_offset"),

@@ -21,6 +21,16 @@ struct Ring {
   }
   __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
 
+  // By one warp, a stage for each lane.
+  __device__ __forceinline__ void initialize() const {
+    const Ring mine{params, shared, static_cast<int>(threadIdx.x % 32)};
+    if (mine.stage >= params.stages) return;
+    ptx::barrier_init(mine.full(), 2);
+    ptx::barrier_init(mine.empty(),
+                      (4 * params.consumers >> params.alternate) * params.cluster_size);
+    ptx::publish_barriers();
+  }
+
   __device__ __forceinline__ void wait_until_full() const { ptx::barrier_wait(full(), lap); }
   __device__ __forceinline__ void wait_until_empty() const { ptx::barrier_wait(empty(), lap ^ 1); }
 
@@ -34,6 +44,14 @@ struct Ring {
     lap ^= steps / params.stages % 2;
   }
 };
+
+// Every warp calls this once, and may then use the cluster's barriers.
+__device__ __forceinline__ void meet(const Params& params) {
+  __syncwarp();
+  ptx::named_barrier_wait<0>(blockDim.x);
+  if (params.cluster_size > 1) ptx::cluster_sync();
+  ptx::let_next_kernel_start();
+}
 
 // The grid is persistent: each cluster takes every `stride`-th item of the schedule.
 struct Walk {

@@ -25,12 +25,17 @@ class Producer {
     }
   }
 
+  // Called by a whole warp.
   __device__ __forceinline__ void run(Ring ring) const {
     Place tile = walk_.tile<Shape>(params_, walk_.first);
+    if (ptx::elect_one()) {
 #pragma unroll 1
-    for (int step = 0; step < feed_.prefetch; ++step) {
-      for_each_box(tile, step, [&](int, ptx::Corner at) { ptx::tma_prefetch_to_l2(map_, at); });
+      for (int step = 0; step < feed_.prefetch; ++step) {
+        for_each_box(tile, step, [&](int, ptx::Corner at) { ptx::tma_prefetch_to_l2(map_, at); });
+      }
     }
+    meet(params_);
+    if (!ptx::elect_one()) return;
     ptx::wait_for_earlier_kernels();
 
     for (uint32_t item = walk_.first;;) {
@@ -61,7 +66,8 @@ class Producer {
   template <typename Copy>
   __device__ __forceinline__ void for_each_box(const Place& tile, int step, Copy copy) const {
     const int row = is_b_ ? tile.column : tile.row;
-    const int k = tile.outer * params_.split_depth + step * Shape::kStageDepth;
+    const int k =
+        (step * params_.splits + (params_.splits > 1 ? tile.outer : 0)) * Shape::kStageDepth;
     const Move &share = feed_.next_share, &next = feed_.next_box;
     ptx::Corner at = {feed_.transposed ? row : k,
                       (feed_.transposed ? k : row) + share_ * share.slow, share_ * share.chunk,

@@ -2,6 +2,7 @@
 // accumulators' scattered pairs into whole rows for `out`, and the residual's rows into pairs.
 #pragma once
 
+#include "../../ptx/barrier.cuh"
 #include "../../ptx/mma.cuh"
 #include "../../ptx/tma.cuh"
 #include "params.cuh"
@@ -21,7 +22,7 @@ class Staging {
 
   // Returns once no store reads any buffer.
   __device__ __forceinline__ void drain() const {
-    ptx::tma_store_wait<0>();
+    ptx::tma_store_wait();
     __syncwarp();
   }
 
@@ -47,46 +48,40 @@ class Staging {
     ptx::load_matrices<false>(pairs, lane_row(buffer, move));
   }
 
-  // Writes panel `panel` of `pairs` to `out` at `corner`.
+  // Puts the panels of `pairs` from `first` on into the buffers, as many as there are.
   template <int kCount>
-  __device__ __forceinline__ void write(const uint32_t (&pairs)[kCount], int panel,
-                                        const Place& corner) {
-    const int buffer = claim();
-    // Registers have no run-time index, so every panel's stores are there and one's are enabled.
+  __device__ __forceinline__ void fill(const uint32_t (&pairs)[kCount], int first) const {
+    drain();
+    // Registers have no run-time index, so every panel's stores are there and some are enabled.
 #pragma unroll
     for (int i = 0; i < kCount / 4; ++i) {
-      ptx::store_matrices(lane_row(buffer, i % kMoves), pairs + 4 * i, i / kMoves == panel);
+      const uint32_t buffer = i / kMoves - first;
+      ptx::store_matrices(lane_row(buffer, i % kMoves), pairs + 4 * i,
+                          buffer < params_.staging_buffers);
     }
+    if (params_.store == Store::kTma) ptx::publish_to_tma();
+    __syncwarp();
+  }
+
+  // Writes a filled buffer to `out` at `corner`.
+  __device__ __forceinline__ void write(int buffer, const Place& corner) const {
     // Beside a skewed row in its tensor map lie other rows, so TMA would not clip at its ends.
     const Skew& skew = params_.out_skew;
     const bool at_end = corner.column < 0 || corner.column + kPanel > params_.epilogue.n;
-    if (params_.store == Store::kTma && !(skew.mask && at_end)) {
-      ptx::publish_to_tma();
-      __syncwarp();
-      const ptx::Corner at = {corner.column + skew.start(corner.inner), corner.row, 0,
-                              skew.mask ? 0 : corner.inner, corner.outer};
-      if (threadIdx.x % 32 == 0) ptx::tma_store(params_.maps[2], at, address(buffer));
-    } else {
-      __syncwarp();
+    if (params_.store != Store::kTma || (skew.mask && at_end)) {
       copy_rows(start_ + buffer * kPanelBytes, corner);
-      ptx::tma_store_skip();
+    } else if (ptx::elect_one()) {
+      const int inner = skew.mask ? 0 : corner.inner;
+      ptx::tma_store(params_.maps[2],
+                     {corner.column + skew.start(corner.inner), corner.row, 0, inner, corner.outer},
+                     address(buffer));
     }
     __syncwarp();
   }
+
+  __device__ __forceinline__ int buffers() const { return params_.staging_buffers; }
 
  private:
-  // One of the first two buffers, once the store that last used it has read it.
-  __device__ __forceinline__ int claim() {
-    if (params_.staging_buffers == 1) {
-      ptx::tma_store_wait<0>();
-    } else {
-      ptx::tma_store_wait<1>();
-      turn_ ^= 1;
-    }
-    __syncwarp();
-    return turn_;
-  }
-
   // TMA's swizzle for rows of this width, which also keeps matrix moves free of bank conflicts.
   static __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t byte) {
     const uint32_t offset = row * kRowBytes + byte;
@@ -131,7 +126,6 @@ class Staging {
 
   const Params& params_;
   char* const start_;
-  int turn_ = 0;
 };
 
 }  // namespace pmpp::matmul::hopper

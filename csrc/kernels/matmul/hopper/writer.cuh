@@ -51,11 +51,14 @@ class Writer {
     }
   }
 
-  // Finishes the sums and rounds them, for `write_one` to write.
+  // Finishes the sums and rounds them, for `write_some` to write.
   __device__ __forceinline__ void hold(Sums& sums, const Place& first) {
-    if (epilogue_.bias.data) add_bias(sums);
-    activate(sums, epilogue_.activation);
-    if (epilogue_.residual.data) add_residual(sums);
+    // One jump over all of it, since each costs a plain product a miss in the instruction cache.
+    if (__builtin_expect(epilogue_.is_fused(), false)) {
+      if (epilogue_.bias.data) add_bias(sums);
+      activate(sums, epilogue_.activation);
+      if (epilogue_.residual.data) add_residual(sums);
+    }
 #pragma unroll
     for (int i = 0; i < Shape::kAccumulators; i += 2)
       held_[i / 2] = Format::pack(sums[i], sums[i + 1]);
@@ -64,15 +67,19 @@ class Writer {
 
   __device__ __forceinline__ bool holding() const { return next_ < Shape::kPanels; }
 
-  __device__ __forceinline__ void write_one() {
-    const Place corner = corner_of(first_, next_);
-    if (epilogue_.contains(corner)) staging_.write(held_, next_, corner);
-    ++next_;
+  // Writes as many panels as staging has buffers.
+  __device__ __forceinline__ void write_some() {
+    staging_.fill(held_, next_);
+#pragma unroll 1
+    for (int buffer = 0; buffer < staging_.buffers() && holding(); ++buffer) {
+      const Place corner = corner_of(first_, next_++);
+      if (epilogue_.contains(corner)) staging_.write(buffer, corner);
+    }
   }
 
   __device__ __forceinline__ void write_all() {
 #pragma unroll 1
-    while (holding()) write_one();
+    while (holding()) write_some();
   }
 
   // Shared memory must outlive the stores that read it.

@@ -8,7 +8,7 @@ from pmpp.native.plans.matmul.operands import Scratch, operand_format, readable
 from pmpp.native.plans.matmul.product import Product, View, products
 from pmpp.native.plans.matmul.skew import in_classes, skewed
 from pmpp.problems.card import Card
-from pmpp.problems.geometry import ceil_div, round_up
+from pmpp.problems.geometry import ceil_div
 from pmpp.problems.matmul import MatmulProblem
 
 Tiling = hopper.Tiling | ampere.Tiling
@@ -47,18 +47,18 @@ def plan(problem: MatmulProblem, card: Card, tiling: Tiling | None = None) -> Pl
 def _multiply(
     product: Product, form: str, tiling: Tiling, card: Card, scratch: Scratch
 ) -> list[Step]:
-    def launch(product: Product, split_depth: int) -> Step:
+    def launch(product: Product) -> Step:
         if isinstance(tiling, ampere.Tiling):
-            return ampere.step(product, form, tiling, split_depth)
-        return hopper.step(product, form, tiling, split_depth, card)
+            return ampere.step(product, form, tiling)
+        return hopper.step(product, form, tiling, card)
 
     if tiling.splits == 1:
-        return [launch(product, 0)]
-    depth = round_up(ceil_div(product.k, tiling.splits), tiling.depth)
-    count, pitch = ceil_div(product.k, depth), 4 * round_up(product.n, 2)
-    matrix = product.m * pitch
+        return [launch(product)]
+    # Parts are stored in groups of eight columns, so that a warp's fragment is contiguous.
+    count, group = tiling.splits, 32 * product.m
+    matrix = group * ceil_div(product.n, 8)
     part = product.batch[0] * matrix
-    parts = View(scratch.take(count * part), 4, pitch, 4, inner=matrix, outer=part)
+    parts = View(scratch.take(count * part), 4, 32, 4, inner=matrix, outer=part, group=group)
     partial = replace(
         product,
         batch=(product.batch[0], count),
@@ -67,7 +67,7 @@ def _multiply(
         residual=None,
         activation=None,
     )
-    return [launch(partial, depth), _reduce(product, parts, count)]
+    return [launch(partial), _reduce(product, parts, count)]
 
 
 def _reduce(product: Product, parts: View, count: int) -> Step:

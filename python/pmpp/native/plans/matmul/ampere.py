@@ -19,10 +19,6 @@ class Tiling(NamedTuple):
     side: int
     splits: int = 1
 
-    @property
-    def depth(self) -> int:
-        return DEPTH
-
 
 def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
     """The large tile once it fills the card."""
@@ -36,7 +32,7 @@ def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
     return Tiling(64, max(splits, 1) if may_split else 1)
 
 
-def step(product: Product, form: str, tiling: Tiling, split_depth: int) -> Step:
+def step(product: Product, form: str, tiling: Tiling) -> Step:
     def operand(view: View, rows: int) -> tuple[int, ...]:
         transposed = is_transposed(view, product.k)
         pitch = view.column if transposed else view.row
@@ -47,8 +43,8 @@ def step(product: Product, form: str, tiling: Tiling, split_depth: int) -> Step:
         "a": operand(product.a, product.m),
         "b": operand(product.b, product.n),
         "k": product.k,
-        "k_steps": ceil_div(split_depth or product.k, DEPTH),
-        "split_depth": split_depth,
+        "k_steps": ceil_div(product.k, DEPTH * tiling.splits),
+        "splits": tiling.splits,
     }
     buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
     return Step(f"matmul_ampere_{form}_{tiling.side}", buffers, settings)

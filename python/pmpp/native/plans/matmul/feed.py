@@ -23,7 +23,9 @@ def tensor_map(
     if view.boundary:
         columns += (view.misalignment + (inner - 1) * view.inner) // view.itemsize
         inner, view = 1, view._replace(inner=0)
-    strides = (stride or VECTOR_BYTES for stride in (view.row, chunk_stride, view.inner, view.outer))
+    strides = (
+        stride or VECTOR_BYTES for stride in (view.row, chunk_stride, view.inner, view.outer)
+    )
     return (view.itemsize, columns, rows, chunks, inner, outer, *strides, *box)
 
 

@@ -15,6 +15,8 @@ MAX_STAGES = 32
 BARRIER_BYTES = 16 * MAX_STAGES
 #: Rows in a band of the schedule: a wave of tiles is then about square, and reads the least.
 BAND_ROWS = 2048
+#: With this much of K in flight, a staging buffer for every panel is worth more than a stage.
+DEEP_ENOUGH = 384
 KNOBS: dict = {}
 
 
@@ -54,7 +56,7 @@ def store_for(product: Product) -> Store:
 
 
 def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAGES) -> Memory:
-    """As many stages as fit, up to `needed`; staging gets a second buffer from what they leave."""
+    """As many stages as fit, up to `needed`; staging gets what they leave."""
     a_rows = tiling.height
     if not product.a.boundary and not is_transposed(product.a, product.k):
         a_rows = min(a_rows, round_up(product.m, 8 * tiling.cluster[1]))
@@ -64,23 +66,23 @@ def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAG
 
     staged = store_for(product) != Store.DIRECT
     buffer_bytes = 64 * tiling.consumers * tiling.panel * 2 if staged else 0
-    buffers = tiling.rows * tiling.width // (64 * tiling.panel) if product.residual else 1
     room, stage = card.shared_memory - BARRIER_BYTES, a_bytes + b_bytes
-    stages = min((room - max(buffers * buffer_bytes, overrun)) // stage, needed, KNOBS.get("stages", MAX_STAGES))
-    for more in (2, KNOBS.get("buffers", 2)):
-        if stages * stage + more * buffer_bytes <= room:
-            buffers = max(buffers, more)
+    panels = tiling.rows * tiling.width // (64 * tiling.panel)
+    deep = (room - panels * buffer_bytes) // stage * tiling.depth >= KNOBS.get("deep", DEEP_ENOUGH)
+    reserved = max((panels if deep or product.residual else 1) * buffer_bytes, overrun)
+    stages = min((room - reserved) // stage, needed, KNOBS.get("stages", MAX_STAGES))
+    buffers = min(panels, (room - stages * stage) // buffer_bytes) if staged else 0
     end = stages * stage + max(buffers * buffer_bytes, overrun)
     return Memory(a_rows, a_bytes, stage, stages, buffers, end)
 
 
-def step(product: Product, form: str, tiling: Tiling, split_depth: int, card: Card) -> Step:
+def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
     down, across = tiling.cluster
     tile = (tiling.height * down, tiling.width * across)
     tile_rows = ceil_div(product.m, tile[0])
     items = tile_rows * ceil_div(product.n + product.margin, tile[1]) * product.count
     clusters = min(items, card.multiprocessors // (down * across))
-    k_steps = ceil_div(split_depth or product.k, tiling.depth)
+    k_steps = ceil_div(product.k, tiling.depth * tiling.splits)
     memory = lay_out(product, tiling, card, max(2, k_steps * ceil_div(items, clusters)))
     store = store_for(product)
 
@@ -109,7 +111,7 @@ def step(product: Product, form: str, tiling: Tiling, split_depth: int, card: Ca
         "alternate": tiling.alternate,
         "k": product.k,
         "k_steps": k_steps,
-        "split_depth": split_depth,
+        "splits": tiling.splits,
         "stages": memory.stages,
         "stage_bytes": memory.stage_bytes,
         "staging_offset": memory.stages * memory.stage_bytes,

@@ -33,6 +33,8 @@ class View(NamedTuple):
     plane: int = 0
     #: For a skewed matrix (skew.py), the bytes between the boundaries that TMA starts on.
     boundary: int = 0
+    #: From eight columns to the next eight, if that is not eight times `column`.
+    group: int = 0
 
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row)
@@ -56,7 +58,7 @@ class View(NamedTuple):
     def strided(self, columns: int) -> tuple[int, ...]:
         """The fields of a `Strided` in strided.cuh."""
         strides = (self.row, self.column, self.inner, self.outer)
-        return (*strides, self.itemsize, self.is_paired(columns))
+        return (*strides, self.itemsize, self.is_paired(columns), self.group or 8 * self.column)
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Product:
             "margin": self.margin,
             "band": min(band, ceil_div(self.m, tile[0])),
             "activation": ACTIVATIONS.index(self.activation),
-            **{name: view.strided(self.n) if view else (0,) * 6 for name, view in views.items()},
+            **{name: view.strided(self.n) if view else (0,) * 7 for name, view in views.items()},
         }
 
 

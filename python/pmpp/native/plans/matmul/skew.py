@@ -7,13 +7,16 @@ that TMA accepts. So each class of rows becomes one matrix of a batch.
 import math
 from dataclasses import replace
 
-from pmpp.native.plans.matmul.hopper import KNOBS, Store, store_for
+from pmpp.native.plans.matmul.hopper import Store, store_for
 from pmpp.native.plans.matmul.product import MAX_EXTENT, Product, View
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
 
 #: Each class fills whole tiles of this height. More padding than this costs what skewing saves.
 TILE_ROWS, MAX_PADDING = 128, 1.07
+#: Rows are shifted again for every tile across, and twice as dearly by an odd count; past this
+#: width one packing pass costs less.
+MAX_COLUMNS = 6144
 #: Stores that start on a sector leave none half written, but need twice the classes.
 SECTOR_BYTES = 32
 
@@ -26,14 +29,16 @@ def skewed(product: Product, card: Card) -> Product:
     # Shifting rows takes a large tile, and so a product that has work for most of the card.
     busy = ceil_div(product.m, TILE_ROWS) * ceil_div(product.n, 192) > card.multiprocessors // 2
     unaligned_a = not a.has_aligned_rows(product.k, VECTOR_BYTES)
-    if busy and unaligned_a and _suits(product, a, VECTOR_BYTES) and KNOBS.get("skew_a", 1):
+    odd = math.gcd(a.row, a.misalignment) % 4 != 0
+    gains = busy and product.n <= (MAX_COLUMNS // 2 if odd else MAX_COLUMNS)
+    if gains and unaligned_a and _suits(product, a, VECTOR_BYTES):
         product = replace(product, a=a._replace(boundary=VECTOR_BYTES))
 
     # A tile can start at any column only if `b` is, or is packed to be, contiguous along K.
     b_moves = not b.transposed().has_aligned_rows(product.n, VECTOR_BYTES)
     if busy and b_moves and out.column == 2 and not product.residual:
         if store_for(product) == Store.STAGED:
-            fitting = (size for size in KNOBS.get("skew_out", (SECTOR_BYTES, VECTOR_BYTES)) if _suits(product, out, size))
+            fitting = (size for size in (SECTOR_BYTES, VECTOR_BYTES) if _suits(product, out, size))
             product = replace(product, out=out._replace(boundary=next(fitting, 0)))
     return product
 

@@ -1,43 +1,138 @@
-"""The choice of a Hopper tiling, by a model of its time. No choice changes a result's bits."""
+"""The choice of a Hopper tiling, by a model of its time. No tiling changes a result's bits."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pmpp.native.plans.matmul.hopper import Store, lay_out, store_for
+from pmpp.native.plans.matmul.operands import is_transposed
 from pmpp.native.plans.matmul.product import Product
-from pmpp.native.plans.matmul.tiling import KERNELS, MAX_FREE_SUMS, SHIFTED_KERNELS, Tiling
+from pmpp.native.plans.matmul.tiling import MAX_FREE_SUMS, SHIFTED, TILINGS, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div
+
+#: A shorter run of K for each part spends more on partial sums than it gains in blocks.
+MIN_SPLIT_DEPTH = 512
+#: Tensor core work for each 128 bytes of K, and bytes to fetch, beside that of a 16-bit format.
+_WORK = {"split": (6, 3)}
+
+
+class Costs(NamedTuple):
+    """Nanoseconds, fitted to H100 timings of every tiling on about a hundred shapes."""
+
+    # For one slab of K. These limits overlap, so about the largest counts.
+    mma: float = 0.017  # for each sum in the tile
+    mma_row: float = 0.094  # for each of its rows
+    l2: float = 0.93  # for each row loaded, with the whole card loading
+    port: float = 0.8  # for each row through the port to L2 that two SMs share
+    latency: float = 1000  # over the slabs in flight
+    issue: float = 190  # over the slabs in a stage
+    # A busy card is at its power limit, so loads also slow the clock.
+    load_power: float = 0.072
+    fetch_power: float = 0.084
+    # For each sum in a tile.
+    write: float = 0.021  # overlaps the product
+    pause: float = 0.052  # when the tensor cores wait for the tile to be written
+    deferred_pause: float = 0.014
+    lone_pause: float = 0.031  # with no second consumer to fill it
+    fused: float = 0.12
+    fused_overlapped: float = 0.036
+    last: float = 0.07  # nothing overlaps the last tile's epilogue
+    # For the launch.
+    dram: float = 0.00026  # for each byte
+    cluster: float = 160
+    split: float = 3600
+    # Factors.
+    narrow: float = 1.45  # a row-major `b` in panels of half a cache line or less
+    unmerged: float = 1.069  # neighbours share their loads without a cluster, but not all
+    idle: float = 0.8  # an idle SM in the last wave lends its power to the others
+
+
+COSTS = Costs()
+
+
+def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
+    found = candidates(product, form, card, may_split)
+    return min(found, key=lambda tiling: nanoseconds(product, form, tiling, card))
 
 
 def candidates(product: Product, form: str, card: Card, may_split: bool) -> Iterator[Tiling]:
     """Every tiling that can compute `product`."""
     general = store_for(product) == Store.DIRECT
-    for rows, width, depth in SHIFTED_KERNELS if product.a.boundary else KERNELS[form]:
-        if general and rows * width > MAX_FREE_SUMS:
+    for tiling in SHIFTED if product.a.boundary else TILINGS[form]:
+        roomy = tiling.rows * tiling.width <= MAX_FREE_SUMS
+        if (general and not roomy) or lay_out(product, tiling, card).stages < 2:
             continue
-        for consumers, alternate in ((1, False), (2, False), (2, True)):
-            if alternate and (product.a.boundary or form == "split"):
-                continue
-            for cluster in ((1, 1), (2, 1), (1, 2)):
-                tiling = Tiling(rows, width, depth, consumers, alternate, cluster)
-                if lay_out(product, tiling, card).stages < 2:
-                    continue
-                yield tiling
-                tiles = ceil_div(product.m, tiling.height * cluster[0]) * ceil_div(product.n, width * cluster[1]) * product.count * cluster[0] * cluster[1]
-                splits = min(card.multiprocessors // tiles, product.k // 512)
-                if may_split and splits > 1 and rows * width <= 128 * 128:
-                    yield tiling._replace(splits=splits)
+        yield tiling
+        if may_split and roomy and not tiling.alternate:
+            blocks = _slots(tiling, card) // _tiles(product, tiling)
+            if (splits := min(blocks, product.k // MIN_SPLIT_DEPTH)) > 1:
+                yield tiling._replace(splits=splits)
 
 
-def cycles(product: Product, tiling: Tiling, card: Card) -> float:
+def nanoseconds(product: Product, form: str, tiling: Tiling, card: Card) -> float:
+    """The time that `tiling` takes, less what every tiling takes alike."""
+    tiles, slots = _tiles(product, tiling), _slots(tiling, card)
+    waves, sums = ceil_div(tiles, slots), tiling.height * tiling.width
+    slabs = 1 if form == "tf32" else tiling.depth // 64
+    steps = ceil_div(product.k, tiling.depth * tiling.splits)
+    slab = _slab(product, form, tiling, slabs, tiles, card)
+
+    addends = (product.bias is not None) + (product.residual is not None)
+    fused = (product.activation is not None) + addends / 4
+    if tiling.alternate:
+        pause = COSTS.fused_overlapped * fused
+    else:
+        defers = tiling.rows * tiling.width <= MAX_FREE_SUMS
+        pause = COSTS.deferred_pause if defers else COSTS.pause
+        pause += COSTS.fused * fused + COSTS.lone_pause * (tiling.consumers == 1)
+
+    rounds = 1 if waves == 1 else tiles / slots + COSTS.idle * (waves - tiles / slots)
+    on_chip = rounds * _overlapped(slab * slabs * steps, COSTS.write * sums)
+    on_chip += (waves - 1) * pause * sums
+    results = product.m * product.n * (1 + (product.residual is not None))
+    moved = product.count * product.a.itemsize * ((product.m + product.n) * product.k + results)
+    return (
+        _overlapped(on_chip, COSTS.dram * moved)
+        + sums * (COSTS.last + COSTS.fused * fused)
+        + COSTS.cluster * (tiling.cluster != (1, 1))
+        + COSTS.split * (tiling.splits > 1)
+    )
+
+
+def _slab(product: Product, form: str, tiling: Tiling, slabs: int, tiles: int, card: Card) -> float:
+    products, planes = _WORK.get(form, (1, 1))
+    memory, (down, across) = lay_out(product, tiling, card), tiling.cluster
+    narrow = tiling.panel < 64 and is_transposed(product.b, product.k)
+    a, b = planes * memory.a_rows, planes * tiling.width * (COSTS.narrow if narrow else 1)
+    if tiles <= card.multiprocessors // 2:
+        through_port = a / across + b / down
+    elif down * across > 1:
+        through_port = 2 * (a / across + b / down)
+    else:
+        through_port = COSTS.unmerged * (a + b + (a if product.m > tiling.height else b))
+    busy = min(tiles, _slots(tiling, card)) / card.multiprocessors
+    return busy * (COSTS.load_power * (a + b) + COSTS.fetch_power * through_port) + _overlapped(
+        products * tiling.height * (COSTS.mma * tiling.width + COSTS.mma_row),
+        COSTS.l2 * busy * (a + b),
+        COSTS.port * through_port,
+        COSTS.latency / (slabs * (memory.stages - 1)),
+        COSTS.issue / slabs,
+    )
+
+
+def _overlapped(*times: float) -> float:
+    """A little more than the longest, and more so the closer the others come."""
+    return sum(time**8 for time in times) ** (1 / 8)
+
+
+def _tiles(product: Product, tiling: Tiling) -> int:
     down, across = tiling.cluster
-    tiles = ceil_div(product.m, tiling.height * down) * ceil_div(product.n, tiling.width * across) * product.count * down * across * tiling.splits
-    waves = ceil_div(tiles, card.multiprocessors)
-    h, w = tiling.height, tiling.width
-    slab = max(h * w / 32 * (1.1 if tiling.consumers == 1 else 1), h / 64 * (64 + w), (min(h, product.m) + w) * 128 / 55) + (h + w) * .1
-    epilogue = h * w / 20
-    return waves * slab * ceil_div(product.k // tiling.splits, tiling.depth) * tiling.depth / 64 + epilogue * (waves * 3 if product.fused and not tiling.alternate else 1) + 400 * (down * across > 1) + 4000 * (tiling.splits > 1)
+    rows = ceil_div(product.m, tiling.height * down)
+    columns = ceil_div(product.n + product.margin, tiling.width * across)
+    return rows * down * columns * across * product.count * tiling.splits
 
 
-def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
-    return min(candidates(product, form, card, may_split), key=lambda t: cycles(product, t, card))
+def _slots(tiling: Tiling, card: Card) -> int:
+    """Blocks that run at once. Clusters of four leave some SMs of each processing cluster out."""
+    blocks = tiling.cluster[0] * tiling.cluster[1]
+    return card.multiprocessors if blocks < 4 else max(4, card.multiprocessors * 10 // 11 // 4 * 4)

@@ -6,20 +6,6 @@ SLAB_BYTES = 128
 #: A consumer with more sums than this has no registers for the general epilogue.
 MAX_FREE_SUMS = 128 * 128
 
-_SIXTEEN_BIT = (
-    (64, 16, 256), (64, 32, 128), (64, 32, 256), (64, 64, 64), (64, 64, 128), (64, 96, 64), (64, 96, 128), (64, 128, 64), (64, 128, 128), (64, 160, 64),
-    (64, 192, 64), (64, 224, 64), (64, 256, 64), (128, 128, 64), (128, 160, 64), (128, 192, 64),
-)
-#: Rows, width and depth of the kernels in csrc/kernels/matmul/hopper, by operand format.
-KERNELS = {
-    "float16": _SIXTEEN_BIT,
-    "bfloat16": _SIXTEEN_BIT,
-    "split": ((64, 32, 64), (64, 128, 64)),
-    "tf32": ((64, 64, 32), (64, 256, 32)),
-}
-#: The 16-bit kernels that read a skewed `a`.
-SHIFTED_KERNELS = ((64, 192, 64), (64, 256, 64))
-
 
 class Tiling(NamedTuple):
     """A compiled kernel, and how blocks of it are put to work."""
@@ -42,3 +28,71 @@ class Tiling(NamedTuple):
     @property
     def panel(self) -> int:
         return 64 if self.width % 64 == 0 else 32 if self.width % 32 == 0 else 16
+
+
+# Each is the fastest for some range of shapes. More cost planning time, and new sizes build time.
+_SIXTEEN_BIT = (
+    Tiling(64, 16, 256),
+    Tiling(64, 32, 256),
+    Tiling(64, 32, 256, cluster=(1, 2)),
+    Tiling(64, 32, 128, cluster=(1, 4)),
+    Tiling(64, 32, 128),
+    Tiling(64, 64, 128),
+    Tiling(64, 64, 128, cluster=(1, 2)),
+    Tiling(64, 64, 128, cluster=(2, 1)),
+    Tiling(64, 64, 128, consumers=2, alternate=True, cluster=(1, 4)),
+    Tiling(64, 64, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 64, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 96, 64, consumers=2, cluster=(1, 4)),
+    Tiling(64, 96, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 128, 64, cluster=(1, 2)),
+    Tiling(64, 128, 64, cluster=(2, 1)),
+    Tiling(64, 128, 128),
+    Tiling(64, 128, 128, cluster=(1, 4)),
+    Tiling(64, 128, 64, consumers=2),
+    Tiling(64, 128, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 128, 128, consumers=2, cluster=(1, 2)),
+    Tiling(64, 160, 64, consumers=2),
+    Tiling(64, 160, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 192, 64),
+    Tiling(64, 192, 64, cluster=(4, 1)),
+    Tiling(64, 192, 64, consumers=2),
+    Tiling(64, 192, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 192, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 192, 64, consumers=2, alternate=True),
+    Tiling(64, 224, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 256, 64, consumers=2),
+    Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),
+    Tiling(128, 128, 64, consumers=2, alternate=True, cluster=(2, 1)),
+    Tiling(128, 128, 64, consumers=2, alternate=True, cluster=(1, 2)),
+    Tiling(128, 128, 64, consumers=2, cluster=(1, 2)),
+    Tiling(128, 160, 64, consumers=2, cluster=(1, 2)),
+    Tiling(128, 160, 64, consumers=2, alternate=True, cluster=(1, 2)),
+    Tiling(128, 192, 64, consumers=2, alternate=True),
+    Tiling(128, 192, 64, consumers=2, alternate=True, cluster=(1, 2)),
+    Tiling(128, 192, 64, consumers=2, alternate=True, cluster=(2, 1)),
+    Tiling(128, 192, 64, consumers=2, cluster=(1, 2)),
+)
+#: By operand format. The kernels are listed in csrc/kernels/matmul/hopper.
+TILINGS = {
+    "float16": _SIXTEEN_BIT,
+    "bfloat16": _SIXTEEN_BIT,
+    "split": (
+        Tiling(64, 32, 64),
+        Tiling(64, 128, 64),
+        Tiling(64, 128, 64, consumers=2, cluster=(2, 1)),
+    ),
+    "tf32": (
+        Tiling(64, 64, 32),
+        Tiling(64, 64, 32, consumers=2),
+        Tiling(64, 256, 32, consumers=2),
+        Tiling(64, 256, 32, consumers=2, cluster=(2, 1)),
+    ),
+}
+#: For a skewed `a`. Its rows take twice the requests, so multicast pays.
+SHIFTED = (
+    Tiling(64, 192, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 192, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 256, 64, consumers=2),
+)
