@@ -59,6 +59,7 @@ struct Epilogue {
     return place.row < m && place.column < n;
   }
 
+  // Lets a plain product jump once over all the rest; each jump misses the instruction cache.
   __device__ __forceinline__ bool is_fused() const {
     return bias.present | residual.present | (activation != Activation::kNone);
   }
@@ -67,9 +68,11 @@ struct Epilogue {
   template <typename Format, int kCount>
   __device__ __forceinline__ void finish(float (&values)[kCount], const Place& corner) const {
     if (!contains(corner)) return;
-    add<Format>(values, bias, corner);
-    activate(values, activation);
-    add<Format>(values, residual, corner);
+    if (__builtin_expect(is_fused(), false)) {
+      add<Format>(values, bias, corner);
+      activate(values, activation);
+      add<Format>(values, residual, corner);
+    }
     store<Format>(values, corner);
   }
 

@@ -23,7 +23,6 @@ __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Param
   Place corner = params.schedule[blockIdx.x];
   corner.column += threadIdx.x / 32 * 8;
   ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
   if (!epilogue.contains(corner)) return;
 
   // Lanes past the edge read the fragment's corner; their sums are never stored.
@@ -34,6 +33,7 @@ __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Param
   };
   const char* rows[] = {first_part(lane / 4), first_part(lane / 4 + 8)};
   float sums[4] = {};
+  ptx::wait_for_earlier_kernels();
 #pragma unroll 16
   for (int part = 0; part < params.count; ++part) {
 #pragma unroll

@@ -42,12 +42,21 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
 }
 
 // The reverse of `load_matrices`, from Hopper on. `enabled` is the same across the warp.
+template <bool kTranspose>
 __device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t* from, bool enabled) {
-  asm volatile(
-      "{\n.reg .pred on;\nsetp.ne.u32 on, %5, 0;\n"
-      "@on stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};\n}" ::"r"(row),
-      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(uint32_t{enabled})
-      : "memory");
+#define PMPP_STMATRIX(option)                                                        \
+  asm volatile(                                                                      \
+      "{\n.reg .pred on;\nsetp.ne.u32 on, %5, 0;\n"                                  \
+      "@on stmatrix.sync.aligned.m8n8.x4" option                                     \
+      ".shared.b16 [%0], {%1, %2, %3, %4};\n}" ::"r"(row),                           \
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(uint32_t{enabled}) \
+      : "memory")
+  if constexpr (kTranspose) {
+    PMPP_STMATRIX(".trans");
+  } else {
+    PMPP_STMATRIX("");
+  }
+#undef PMPP_STMATRIX
 }
 
 // Starts a copy of 16 bytes, of which the first `bytes` are read and the rest are zeros.

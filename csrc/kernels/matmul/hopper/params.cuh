@@ -56,9 +56,10 @@ struct Feed {
 };
 
 enum class Store {
-  kTma,     // through staging
-  kStaged,  // through staging, for a 16-bit `out` that TMA cannot address
-  kDirect,  // by the general epilogue, which takes any operands
+  kTma,         // through staging
+  kTransposed,  // through staging, for a column-major `out`
+  kStaged,      // through staging, for a 16-bit `out` that TMA cannot address
+  kDirect,      // by the general epilogue, which takes any operands
 };
 
 // Every eighth row of an unaligned matrix begins equally far from a 16-byte boundary. Such a class

@@ -52,14 +52,12 @@ class Staging {
   template <int kCount>
   __device__ __forceinline__ void fill(const uint32_t (&pairs)[kCount], int first) const {
     drain();
-    // Registers have no run-time index, so every panel's stores are there and some are enabled.
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      const uint32_t buffer = i / kMoves - first;
-      ptx::store_matrices(lane_row(buffer, i % kMoves), pairs + 4 * i,
-                          buffer < params_.staging_buffers);
+    if (params_.store == Store::kTransposed) {
+      store_panels<true>(pairs, first);
+    } else {
+      store_panels<false>(pairs, first);
     }
-    if (params_.store == Store::kTma) ptx::publish_to_tma();
+    if (params_.store != Store::kStaged) ptx::publish_to_tma();
     __syncwarp();
   }
 
@@ -68,13 +66,14 @@ class Staging {
     // Beside a skewed row in its tensor map lie other rows, so TMA would not clip at its ends.
     const Skew& skew = params_.out_skew;
     const bool at_end = corner.column < 0 || corner.column + kPanel > params_.epilogue.n;
-    if (params_.store != Store::kTma || (skew.mask && at_end)) {
+    if (params_.store == Store::kStaged || (skew.mask && at_end)) {
       copy_rows(start_ + buffer * kPanelBytes, corner);
     } else if (ptx::elect_one()) {
-      const int inner = skew.mask ? 0 : corner.inner;
-      ptx::tma_store(params_.maps[2],
-                     {corner.column + skew.start(corner.inner), corner.row, 0, inner, corner.outer},
-                     address(buffer));
+      const bool transposed = params_.store == Store::kTransposed;
+      const int column = corner.column + skew.start(corner.inner);
+      const ptx::Corner at = {transposed ? corner.row : column, transposed ? column : corner.row, 0,
+                              skew.mask ? 0 : corner.inner, corner.outer};
+      ptx::tma_store(params_.maps[2], at, address(buffer));
     }
     __syncwarp();
   }
@@ -82,10 +81,11 @@ class Staging {
   __device__ __forceinline__ int buffers() const { return params_.staging_buffers; }
 
  private:
-  // TMA's swizzle for rows of this width, which also keeps matrix moves free of bank conflicts.
-  static __device__ __forceinline__ uint32_t swizzled(uint32_t row, uint32_t byte) {
-    const uint32_t offset = row * kRowBytes + byte;
-    return offset ^ (offset >> 3 & (kRowBytes - 16));
+  // TMA's swizzle for lines of this width, which also keeps matrix moves free of bank conflicts.
+  template <int kLineBytes = kRowBytes>
+  static __device__ __forceinline__ uint32_t swizzled(uint32_t line, uint32_t byte) {
+    const uint32_t offset = line * kLineBytes + byte;
+    return offset ^ (offset >> 3 & (kLineBytes - 16));
   }
 
   __device__ __forceinline__ uint32_t address(int buffer) const {
@@ -94,6 +94,25 @@ class Staging {
 
   __device__ __forceinline__ uint32_t lane_row(int buffer, int move) const {
     return address(buffer) + (swizzled(threadIdx.x % 16, threadIdx.x & 16) ^ 32 * move);
+  }
+
+  // Transposed, a buffer has a line of 16 rows for each column.
+  __device__ __forceinline__ uint32_t lane_column(int buffer, int move) const {
+    const uint32_t lane = threadIdx.x % 32;
+    return address(buffer) + swizzled<32>(lane / 16 * 8 + lane % 8, (lane & 8) * 2) +
+           16 * 32 * move;
+  }
+
+  // Registers have no run-time index, so every panel's stores are there and some are enabled.
+  template <bool kTranspose, int kCount>
+  __device__ __forceinline__ void store_panels(const uint32_t (&pairs)[kCount], int first) const {
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) {
+      const uint32_t buffer = i / kMoves - first, move = i % kMoves;
+      ptx::store_matrices<kTranspose>(
+          kTranspose ? lane_column(buffer, move) : lane_row(buffer, move), pairs + 4 * i,
+          buffer < params_.staging_buffers);
+    }
   }
 
   // For an `out` that TMA cannot address: lanes lie along a row, one element each.

@@ -53,7 +53,6 @@ class Writer {
 
   // Finishes the sums and rounds them, for `write_some` to write.
   __device__ __forceinline__ void hold(Sums& sums, const Place& first) {
-    // One jump over all of it, since each costs a plain product a miss in the instruction cache.
     if (__builtin_expect(epilogue_.is_fused(), false)) {
       if (epilogue_.bias.data) add_bias(sums);
       activate(sums, epilogue_.activation);

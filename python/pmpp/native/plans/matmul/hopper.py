@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pmpp.native.plan import Step
 from pmpp.native.plans.matmul.feed import feed, skew, stage_bytes, tensor_map
 from pmpp.native.plans.matmul.operands import is_transposed
-from pmpp.native.plans.matmul.product import Product
+from pmpp.native.plans.matmul.product import Product, View
 from pmpp.native.plans.matmul.tiling import SLAB_BYTES, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
@@ -17,15 +17,17 @@ BARRIER_BYTES = 16 * MAX_STAGES
 BAND_ROWS = 2048
 #: With this much of K in flight, a staging buffer for every panel is worth more than a stage.
 DEEP_ENOUGH = 384
-KNOBS: dict = {}
+#: L2 is asked early for one stage, or for two this small; more holds up the real loads.
+SMALL_STAGE_BYTES = 32 << 10
 
 
 class Store(IntEnum):
     """As in params.cuh."""
 
     TMA = 0
-    STAGED = 1
-    DIRECT = 2
+    TRANSPOSED = 1
+    STAGED = 2
+    DIRECT = 3
 
 
 class Memory(NamedTuple):
@@ -49,10 +51,24 @@ def store_for(product: Product) -> Store:
         residual.itemsize == 2 and residual.has_aligned_rows(product.n, VECTOR_BYTES)
     ):
         return Store.DIRECT
-    # TMA would write all of a row's last 16 bytes.
-    whole_vectors = product.n * out.itemsize % VECTOR_BYTES == 0
-    aligned = whole_vectors and out.has_aligned_rows(product.n, VECTOR_BYTES)
-    return Store.TMA if aligned or out.boundary else Store.STAGED
+    if out.boundary or _suits_tma(out, product.n):
+        return Store.TMA
+    return Store.TRANSPOSED if _suits_tma(out.transposed(), product.m) else Store.STAGED
+
+
+def _suits_tma(out: View, columns: int) -> bool:
+    """TMA would write all of a row's last 16 bytes."""
+    whole_vectors = columns * out.itemsize % VECTOR_BYTES == 0
+    return whole_vectors and out.has_aligned_rows(columns, VECTOR_BYTES)
+
+
+def _out_map(product: Product, panel: int) -> tuple[int, ...]:
+    store, out = store_for(product), product.out
+    if store == Store.TRANSPOSED:
+        return tensor_map(out.transposed(), product, product.n, product.m, (16, panel, 1))
+    return (
+        tensor_map(out, product, product.m, product.n, (panel, 16, 1)) if store == Store.TMA else ()
+    )
 
 
 def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAGES) -> Memory:
@@ -68,15 +84,16 @@ def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAG
     buffer_bytes = 64 * tiling.consumers * tiling.panel * 2 if staged else 0
     room, stage = card.shared_memory - BARRIER_BYTES, a_bytes + b_bytes
     panels = tiling.rows * tiling.width // (64 * tiling.panel)
-    deep = (room - panels * buffer_bytes) // stage * tiling.depth >= KNOBS.get("deep", DEEP_ENOUGH)
+    deep = (room - panels * buffer_bytes) // stage * tiling.depth >= DEEP_ENOUGH
     reserved = max((panels if deep or product.residual else 1) * buffer_bytes, overrun)
-    stages = min((room - reserved) // stage, needed, KNOBS.get("stages", MAX_STAGES))
+    stages = min((room - reserved) // stage, needed, MAX_STAGES)
     buffers = min(panels, (room - stages * stage) // buffer_bytes) if staged else 0
     end = stages * stage + max(buffers * buffer_bytes, overrun)
     return Memory(a_rows, a_bytes, stage, stages, buffers, end)
 
 
 def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
+    product = product.transposed() if tiling.transposed else product
     down, across = tiling.cluster
     tile = (tiling.height * down, tiling.width * across)
     tile_rows = ceil_div(product.m, tile[0])
@@ -84,13 +101,10 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
     clusters = min(items, card.multiprocessors // (down * across))
     k_steps = ceil_div(product.k, tiling.depth * tiling.splits)
     memory = lay_out(product, tiling, card, max(2, k_steps * ceil_div(items, clusters)))
-    store = store_for(product)
-
     a = feed(product.a, product, product.m, memory.a_rows, tiling.depth, 64, across)
     b = feed(product.b, product, product.n, tiling.width, tiling.depth, tiling.panel, down)
-    out_map = tensor_map(product.out, product, product.m, product.n, (tiling.panel, 16, 1))
-    prefetch = min(KNOBS.get("prefetch", 1), k_steps)
-    bands = max(1, round(product.m * product.classes / KNOBS.get("band", BAND_ROWS)))
+    prefetch = min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps)
+    bands = max(1, round(product.m * product.classes / BAND_ROWS))
     settings = {
         **product.settings(tile, ceil_div(tile_rows, bands)),
         **{f"a_{name}": value for name, value in a.items()},
@@ -101,8 +115,8 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
         "b_prefetch": prefetch,
         "a_skew": skew(product.a),
         "out_skew": skew(product.out),
-        "out_map": out_map if store == Store.TMA else (),
-        "store": store,
+        "out_map": _out_map(product, tiling.panel),
+        "store": store_for(product),
         "blocks": clusters * down * across,
         "cluster_rows": down,
         "cluster_size": down * across,

@@ -85,13 +85,22 @@ class Product:
         return self.batch[0] * self.batch[1]
 
     @property
-    def fused(self) -> bool:
-        return any(part is not None for part in (self.bias, self.residual, self.activation))
-
-    @property
     def margin(self) -> int:
         """The most columns by which the tiles of a skewed `out` begin early."""
         return max(self.out.boundary // self.out.itemsize - 1, 0)
+
+    def transposed(self) -> "Product":
+        """The same sums into the same memory, with the operands' roles swapped."""
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            a=self.b,
+            b=self.a,
+            out=self.out.transposed(),
+            bias=self.bias and self.bias.transposed(),
+            residual=self.residual and self.residual.transposed(),
+        )
 
     def epilogue_buffers(self) -> list[Buffer]:
         """Out, bias and residual. The kernel ignores the address of one that is absent."""
@@ -152,20 +161,9 @@ def products(problem: MatmulProblem) -> Iterator[Product]:
 
 
 def _along_rows(product: Product) -> Product:
-    """Kernels write along rows, so a column-major `out` is computed as its own transpose."""
+    """Kernels write fastest along rows, so a column-major `out` is computed as its transpose."""
     out = product.out
-    if out.row != out.itemsize or out.column == out.itemsize:
-        return product
-    return replace(
-        product,
-        m=product.n,
-        n=product.m,
-        a=product.b,
-        b=product.a,
-        out=out.transposed(),
-        bias=product.bias and product.bias.transposed(),
-        residual=product.residual and product.residual.transposed(),
-    )
+    return product.transposed() if out.row == out.itemsize != out.column else product
 
 
 def _within_limits(product: Product) -> Iterator[Product]:

@@ -1,17 +1,21 @@
 """The choice of a Hopper tiling, by a model of its time. No tiling changes a result's bits."""
 
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from pmpp.native.plans.matmul.hopper import Store, lay_out, store_for
+from pmpp.native.plans.matmul.hopper import Memory, Store, lay_out, store_for
 from pmpp.native.plans.matmul.operands import is_transposed
 from pmpp.native.plans.matmul.product import Product
 from pmpp.native.plans.matmul.tiling import MAX_FREE_SUMS, SHIFTED, TILINGS, Tiling
 from pmpp.problems.card import Card
-from pmpp.problems.geometry import ceil_div
+from pmpp.problems.geometry import ceil_div, round_up
 
 #: A shorter run of K for each part spends more on partial sums than it gains in blocks.
 MIN_SPLIT_DEPTH = 512
+#: A transposed store takes four times the requests, which only a product this deep hides.
+MIN_TRANSPOSED_DEPTH = 768
 #: Tensor core work for each 128 bytes of K, and bytes to fetch, beside that of a 16-bit format.
 _WORK = {"split": (6, 3)}
 
@@ -51,18 +55,32 @@ COSTS = Costs()
 
 
 def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
-    found = candidates(product, form, card, may_split)
-    return min(found, key=lambda tiling: nanoseconds(product, form, tiling, card))
+    # Batch sizes come and go. Rounded, they share the millisecond that a choice takes.
+    rounded = round_up(product.m, 8 if product.m < 64 else 32)
+    return _fastest(replace(product, m=rounded), form, card, may_split)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fastest(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
+    both = (product, product.transposed())
+    return min(
+        candidates(product, form, card, may_split),
+        key=lambda tiling: nanoseconds(both[tiling.transposed], form, tiling, card),
+    )
 
 
 def candidates(product: Product, form: str, card: Card, may_split: bool) -> Iterator[Tiling]:
     """Every tiling that can compute `product`."""
-    general = store_for(product) == Store.DIRECT
+    store = store_for(product)
+    plain = not (product.bias or product.residual or product.a.boundary or product.out.boundary)
+    deep = product.k >= MIN_TRANSPOSED_DEPTH and product.m > 128
     for tiling in SHIFTED if product.a.boundary else TILINGS[form]:
         roomy = tiling.rows * tiling.width <= MAX_FREE_SUMS
-        if (general and not roomy) or lay_out(product, tiling, card).stages < 2:
+        if not roomy and (store == Store.DIRECT or product.residual):
             continue
         yield tiling
+        if store == Store.TMA and plain and deep and tiling.width > 64:
+            yield tiling._replace(transposed=True)
         if may_split and roomy and not tiling.alternate:
             blocks = _slots(tiling, card) // _tiles(product, tiling)
             if (splits := min(blocks, product.k // MIN_SPLIT_DEPTH)) > 1:
@@ -70,12 +88,13 @@ def candidates(product: Product, form: str, card: Card, may_split: bool) -> Iter
 
 
 def nanoseconds(product: Product, form: str, tiling: Tiling, card: Card) -> float:
-    """The time that `tiling` takes, less what every tiling takes alike."""
+    """The time that `tiling` takes on `product`, which is already transposed if it is."""
     tiles, slots = _tiles(product, tiling), _slots(tiling, card)
     waves, sums = ceil_div(tiles, slots), tiling.height * tiling.width
     slabs = 1 if form == "tf32" else tiling.depth // 64
     steps = ceil_div(product.k, tiling.depth * tiling.splits)
-    slab = _slab(product, form, tiling, slabs, tiles, card)
+    memory = lay_out(product, tiling, card)
+    slab = _slab(product, form, tiling, memory, slabs, tiles, card)
 
     addends = (product.bias is not None) + (product.residual is not None)
     fused = (product.activation is not None) + addends / 4
@@ -99,9 +118,11 @@ def nanoseconds(product: Product, form: str, tiling: Tiling, card: Card) -> floa
     )
 
 
-def _slab(product: Product, form: str, tiling: Tiling, slabs: int, tiles: int, card: Card) -> float:
+def _slab(
+    product: Product, form: str, tiling: Tiling, memory: Memory, slabs: int, tiles: int, card: Card
+) -> float:
     products, planes = _WORK.get(form, (1, 1))
-    memory, (down, across) = lay_out(product, tiling, card), tiling.cluster
+    down, across = tiling.cluster
     narrow = tiling.panel < 64 and is_transposed(product.b, product.k)
     a, b = planes * memory.a_rows, planes * tiling.width * (COSTS.narrow if narrow else 1)
     if tiles <= card.multiprocessors // 2:

@@ -20,6 +20,8 @@ class Tiling(NamedTuple):
     #: Blocks down and across. Those in one column share `b`, and those in one row `a`.
     cluster: tuple[int, int] = (1, 1)
     splits: int = 1
+    #: Whether it covers the transposed product, which offers M the choice of widths.
+    transposed: bool = False
 
     @property
     def height(self) -> int:
@@ -44,14 +46,12 @@ _SIXTEEN_BIT = (
     Tiling(64, 64, 64, consumers=2, cluster=(2, 1)),
     Tiling(64, 64, 64, consumers=2, cluster=(1, 2)),
     Tiling(64, 96, 64, consumers=2, cluster=(1, 4)),
-    Tiling(64, 96, 64, consumers=2, cluster=(2, 1)),
     Tiling(64, 128, 64, cluster=(1, 2)),
     Tiling(64, 128, 64, cluster=(2, 1)),
     Tiling(64, 128, 128),
     Tiling(64, 128, 128, cluster=(1, 4)),
     Tiling(64, 128, 64, consumers=2),
     Tiling(64, 128, 64, consumers=2, cluster=(1, 2)),
-    Tiling(64, 128, 128, consumers=2, cluster=(1, 2)),
     Tiling(64, 160, 64, consumers=2),
     Tiling(64, 160, 64, consumers=2, cluster=(1, 2)),
     Tiling(64, 192, 64),
@@ -65,9 +65,7 @@ _SIXTEEN_BIT = (
     Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),
     Tiling(128, 128, 64, consumers=2, alternate=True, cluster=(2, 1)),
     Tiling(128, 128, 64, consumers=2, alternate=True, cluster=(1, 2)),
-    Tiling(128, 128, 64, consumers=2, cluster=(1, 2)),
     Tiling(128, 160, 64, consumers=2, cluster=(1, 2)),
-    Tiling(128, 160, 64, consumers=2, alternate=True, cluster=(1, 2)),
     Tiling(128, 192, 64, consumers=2, alternate=True),
     Tiling(128, 192, 64, consumers=2, alternate=True, cluster=(1, 2)),
     Tiling(128, 192, 64, consumers=2, alternate=True, cluster=(2, 1)),
