@@ -13,7 +13,8 @@ import pmpp.csrc
 from pmpp.native.plans.grayscale import LAUNCH_LIMIT, plan
 from pmpp.problems.card import H100, card_of
 from pmpp.problems.grayscale import describe
-from pmpp.triton_ops.grayscale import Config, prepare
+from pmpp.triton_ops.grayscale import prepare
+from pmpp.triton_ops.grayscale.configs import Config
 
 U8, U16, F16, BF16, F32, F64 = DTYPES
 DEFAULTS = dict(

@@ -1,0 +1,90 @@
+"""Turns a grayscale problem into a launch of one of the kernels."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import ceil_div
+from pmpp.problems.grayscale import GrayscaleProblem, Rows
+from pmpp.triton_ops.grayscale.configs import Config, choose, is_aligned, lane_pixels, widest_load
+from pmpp.triton_ops.grayscale.kernels import MARGIN, rows_kernel, strided_kernel
+
+
+def prepare(
+    problem: GrayscaleProblem, card: Card, config: Config | None = None
+) -> Callable[..., None]:
+    """Returns `launch(out, image, **options)`; the options are already part of `problem`."""
+    config = config or choose(problem, card)
+    words, rows = min(config.words, widest_load(problem)), problem.rows
+    if words and rows is not None:
+        kernel = rows_kernel
+        programs, arguments = _rows_arguments(problem, rows, words, config.block)
+    else:
+        kernel = strided_kernel
+        programs, arguments = _strided_arguments(problem, config.block)
+
+    recipe = problem.recipe
+    real, integer = ("3d", "3q") if recipe.precision == torch.float64 else ("3f", "3i")
+    weights = struct.unpack(integer, struct.pack(real, *recipe.weights))
+    overlap = card.arch >= 90 and not triton.knobs.runtime.interpret
+    arguments |= {
+        "channel_stride": problem.channel_stride,
+        "BGR": problem.bgr,
+        "FLOOR_BIAS": recipe.floor_bias,
+        "BLOCK": config.block,
+        "OVERLAP": overlap,
+        "num_warps": config.warps,
+        "launch_pdl": overlap,
+    }
+
+    def launch(out: torch.Tensor, image: torch.Tensor, **_: object) -> None:
+        kernel[(programs,)](image, out, *weights, **arguments)
+
+    return launch
+
+
+def _rows_arguments(
+    problem: GrayscaleProblem, rows: Rows, words: int, block: int
+) -> tuple[int, dict[str, Any]]:
+    pixels = lane_pixels(problem, words)
+    shifted = not is_aligned(problem, rows, words)
+    if shifted:
+        tail = MARGIN.value
+    elif rows.step > problem.channels:
+        tail = 1  # Three channels cut from four: the last pixel's fourth may not exist.
+    else:
+        tail = 0 if rows.width % pixels else None
+    chunks = ceil_div(rows.width // pixels, block)
+    return chunks * rows.total, {
+        "width": rows.width,
+        "chunks": chunks,
+        "lines": rows.lines.size,
+        "image_line_stride": rows.lines.strides[1],
+        "image_frame_stride": rows.frames.strides[1],
+        "out_line_stride": rows.lines.strides[0],
+        "out_frame_stride": rows.frames.strides[0],
+        "PLANES": rows.planes,
+        "STEP": rows.step,
+        "MANY_ROWS": rows.total > 1,
+        "SHIFTED": shifted,
+        "TAIL": tail,
+        "WORDS": words,
+    }
+
+
+def _strided_arguments(problem: GrayscaleProblem, block: int) -> tuple[int, dict[str, Any]]:
+    programs = ceil_div(problem.pixels, block)
+    return programs, {
+        "pixels": problem.pixels,
+        "sizes": tuple(axis.size for axis in problem.axes),
+        "image_strides": tuple(axis.strides[1] for axis in problem.axes),
+        "out_strides": tuple(axis.strides[0] for axis in problem.axes),
+        "COLOURS": min(problem.channels, 3),
+        "PRECISION": tl.float64 if problem.recipe.precision == torch.float64 else tl.float32,
+        "INDEX": tl.int32 if programs * block <= 2**31 else tl.int64,
+    }

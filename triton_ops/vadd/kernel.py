@@ -1,0 +1,180 @@
+"""vadd's one kernel, over blocks of rows. A block is a tile when an input is transposed."""
+
+import triton
+import triton.language as tl
+
+# How a block of an operand lies in memory.
+STRIDED = tl.constexpr(0)
+ROWS = tl.constexpr(1)  # Contiguous along x.
+COLUMNS = tl.constexpr(2)  # Contiguous along y.
+BROADCAST = tl.constexpr(3)  # The same all along x.
+ON_HOST = tl.constexpr(4)
+
+
+@triton.jit
+def _cast(value, DTYPE: tl.constexpr):
+    """As torch casts: to and from 16-bit floats by way of fp32."""
+    if value.dtype != DTYPE and (
+        (DTYPE.is_fp16() or DTYPE.is_bf16()) or (value.dtype.is_fp16() or value.dtype.is_bf16())
+    ):
+        value = value.to(tl.float32)
+    return value.to(DTYPE)
+
+
+@triton.jit
+def _widen(value):
+    """To the dtype that the arithmetic is done in."""
+    if value.dtype.is_fp16() or value.dtype.is_bf16():
+        value = value.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _negate(value):
+    # Triton's minus is `0 - value`, which loses the sign of a zero.
+    factor = tl.full((), -1, tl.int64).to(_widen(value).dtype)
+    return (_widen(value) * factor).to(value.dtype)
+
+
+@triton.jit
+def _scalar(bits, DTYPE: tl.constexpr):
+    """The inverse of `scalar_bits`."""
+    if DTYPE.is_fp64():
+        return bits.to(tl.int64).to(tl.float64, bitcast=True)
+    elif DTYPE.is_floating():
+        return bits.to(tl.int32).to(tl.float32, bitcast=True)
+    else:
+        return bits.to(DTYPE)
+
+
+@triton.jit
+def _addresses(data, x, y, strides, LAYOUT: tl.constexpr, ALIGNMENT: tl.constexpr):
+    # Triton infers alignment only from multiples of 16 elements, so it is told.
+    if LAYOUT == ROWS:
+        return tl.multiple_of(data + (y * strides[1] + x), (1, ALIGNMENT))
+    elif LAYOUT == COLUMNS:
+        return tl.multiple_of(data + (y + x * strides[0]), (ALIGNMENT, 1))
+    elif LAYOUT == BROADCAST:
+        return data + y * strides[1]
+    else:
+        return data + (y * strides[1] + x * strides[0])
+
+
+@triton.jit
+def _load(data, x, y, x_mask, y_mask, strides, host_bits, FORM: tl.constexpr, DTYPE: tl.constexpr):
+    if FORM[0] == ON_HOST:
+        return _scalar(host_bits, DTYPE)
+    else:
+        addresses = _addresses(data, x, y, strides, FORM[0], FORM[1])
+        value = tl.load(addresses, y_mask if FORM[0] == BROADCAST else x_mask & y_mask)
+        if FORM[2]:
+            value = _negate(value)
+        return _widen(_cast(value, DTYPE))
+
+
+@triton.jit
+def _add_block(data, x, y, x_mask, y_mask, strides, bits, FORMS: tl.constexpr, DTYPE: tl.constexpr):
+    a = _load(data[1], x, y, x_mask, y_mask, strides[1], bits[1], tl.constexpr(FORMS[1]), DTYPE)
+    b = _load(data[2], x, y, x_mask, y_mask, strides[2], bits[1], tl.constexpr(FORMS[2]), DTYPE)
+    alpha = _scalar(bits[0], DTYPE)
+    if DTYPE.is_floating():
+        a, b = tl.broadcast(a, b)
+        total = tl.fma(tl.broadcast(alpha, b)[0], b, a)
+    elif DTYPE.is_bool():
+        total = a | (alpha & b)
+    else:
+        total = a + alpha * b
+    total = _cast(total.to(DTYPE), data[0].dtype.element_ty)
+    if FORMS[0][2]:
+        total = _negate(total)
+    addresses = _addresses(data[0], x, y, strides[0], FORMS[0][0], FORMS[0][1])
+    tl.store(addresses, total, x_mask & y_mask)
+
+
+@triton.jit
+def _prefetch(data, first, size, COUNT: tl.constexpr):
+    """Asks L2 for a run of elements, a 32-byte sector at a time."""
+    STEP: tl.constexpr = 256 // max(data.dtype.element_ty.primitive_bitwidth, 8)
+    addresses = data + tl.minimum(first + tl.arange(0, COUNT // STEP) * STEP, size - 1)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
+    )
+
+
+# What the compiler needs to know of these is in the constants; the rest would only recompile.
+_NUMBERS = "alpha_bits host_bits x_grains y_grains lead out_x out_y a_x a_y b_x b_y"
+
+
+@triton.jit(do_not_specialize=_NUMBERS.split())
+def vadd_kernel(
+    out,
+    a,
+    b,
+    alpha_bits: tl.int64,
+    host_bits: tl.int64,
+    x_grains,
+    y_grains,
+    lead,
+    out_x,
+    out_y,
+    a_x,
+    a_y,
+    b_x,
+    b_y,
+    outer,
+    FORMS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GRAIN: tl.constexpr,
+    FLAT: tl.constexpr,
+    RAGGED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    PREFETCH: tl.constexpr,
+):
+    """x is out's fastest axis, and y another. Their sizes are multiples of `GRAIN`.
+
+    `out_x` to `b_y` are strides, and `outer` has a size and three strides for each further axis.
+    `FORMS` has a (layout, alignment, negated) for each operand. `FLAT` means that there is only x.
+    `RAGGED` rows start `lead` elements into their first block, or end inside a vector.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+    width, height = x_grains * GRAIN[0], y_grains * GRAIN[1]
+    if not RAGGED:
+        lead = 0
+
+    index = tl.program_id(0)
+    if FLAT:
+        left, top = index * BLOCK[0] - lead, 0
+        height = 1
+    else:
+        across, down = tl.cdiv(width + lead, BLOCK[0]), tl.cdiv(height, BLOCK[1])
+        left, top = index % across * BLOCK[0] - lead, index // across
+        if len(outer) > 0:
+            top, index = top % down, top // down
+        top *= BLOCK[1]
+    for axis in tl.static_range(0, len(outer), 4):
+        digit, index = index % outer[axis], index // outer[axis]
+        out += digit * outer[axis + 1]
+        a += digit * outer[axis + 2]
+        b += digit * outer[axis + 3]
+
+    if PREFETCH:
+        _prefetch(a, left, width, BLOCK[0])
+        _prefetch(b, left, width, BLOCK[0])
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+    x = left + tl.arange(0, BLOCK[0])[None, :]
+    y = top + tl.arange(0, BLOCK[1])[:, None]
+    data, bits = (out, a, b), (alpha_bits, host_bits)
+    strides = (out_x, out_y), (a_x, a_y), (b_x, b_y)
+    if not RAGGED:
+        _add_block(data, x, y, x < width, y < height, strides, bits, FORMS, DTYPE)
+    elif (left >= 0) & (left + BLOCK[0] <= width):
+        # A mask that may change inside a vector rules out vectors, so only the ends have one.
+        _add_block(
+            data, x, y, tl.full(x.shape, 1, tl.int1), y < height, strides, bits, FORMS, DTYPE
+        )
+    else:
+        _add_block(data, x, y, (x >= 0) & (x < width), y < height, strides, bits, FORMS, DTYPE)

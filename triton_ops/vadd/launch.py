@@ -1,0 +1,114 @@
+"""Turns a vadd problem into launches of the kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from pmpp.problems.card import Card
+from pmpp.problems.geometry import VECTOR_BYTES, Axis, ceil_div
+from pmpp.problems.vadd import (
+    PIECE_ELEMENTS,
+    VaddProblem,
+    require_float_alpha,
+    scalar_bits,
+    tile_shape,
+)
+from pmpp.triton_ops.vadd.configs import Config, choose
+from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel
+
+
+def _form(
+    problem: VaddProblem, operand: int, lead: int, vectors: Sequence[int]
+) -> tuple[int, int, bool]:
+    """Claims no more alignment than `vectors` along x and y, so that operands share a layout."""
+    each, step = problem.operands[operand], problem.axes[0].strides[operand]
+    down = problem.turning_axis()
+    if each.on_host:
+        return ON_HOST.value, 1, False
+    along = down if operand and down and problem.is_turned(operand, down) else 0
+    layout = COLUMNS if along else {0: BROADCAST, 1: ROWS}.get(step, STRIDED)
+    elements = vectors[1 if along else 0]
+    while elements > 1 and not problem.is_aligned(operand, along, elements, 0 if along else lead):
+        elements //= 2
+    return layout.value, elements * each.dtype.itemsize, each.negated
+
+
+def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[..., None]:
+    """A function of the three tensors, alpha's bits and the host operand's."""
+    turning = problem.turning_axis()
+    down = turning or (1 if len(problem.axes) > 1 else None)
+    x, y = problem.axes[0], problem.axes[down] if down else Axis(1, (0, 0, 0))
+    outer = problem.outer_axes(down)
+
+    vector, out = VECTOR_BYTES // problem.widest if config.vectors else 1, problem.operands[0]
+    elements = config.block_bytes // problem.widest
+    aim = config.column_bytes // problem.widest if turning else 1
+    block = tile_shape(elements, aim, x.size, y.size)
+
+    # Blocks follow out's alignment where its rows share one, and are long enough to gain by it.
+    lead = out.misalignment // out.dtype.itemsize % vector
+    ragged = x.size >= 2 * block[0] and problem.is_aligned(0, 0, vector, lead)
+    ragged = ragged and bool(lead or x.size % vector)
+    lead = lead if ragged else 0
+    grain = tuple(vector if n % vector == 0 else 1 for n in (x.size, y.size if turning else 1))
+    vectors = (vector, grain[1]) if ragged else grain
+
+    blocks = ceil_div(x.size + lead, block[0]) * ceil_div(y.size, block[1])
+    overlap = card.arch >= 90 and not triton.knobs.runtime.interpret
+    dense = down is None and x.strides == (1, 1, 1) and not ragged
+    launch = vadd_kernel[(blocks * math.prod(axis.size for axis in outer),)]
+    arguments = (
+        x.size // grain[0],
+        y.size // grain[1],
+        lead,
+        *(axis.strides[operand] for operand in range(3) for axis in (x, y)),
+        tuple(number for axis in outer for number in (axis.size, *axis.strides)),
+        tl.constexpr(tuple(_form(problem, operand, lead, vectors) for operand in range(3))),
+        getattr(tl, str(problem.dtype).removeprefix("torch.").replace("bool", "int1")),
+        tl.constexpr(block),
+        tl.constexpr(grain),
+        down is None,
+        ragged,
+        overlap,
+        overlap and dense and config.prefetch,
+    )
+    return lambda *varying: launch(*varying, *arguments, num_warps=config.warps, launch_pdl=overlap)
+
+
+def _moved(tensors: Sequence[torch.Tensor], starts: Sequence[int]) -> list[torch.Tensor]:
+    return [
+        tensor.as_strided((), (), tensor.storage_offset() + start)
+        for tensor, start in zip(tensors, starts, strict=True)
+    ]
+
+
+def prepare(
+    problem: VaddProblem, card: Card, config: Config | None = None, limit: int = PIECE_ELEMENTS
+) -> Callable[..., None]:
+    """One launch for each piece of `limit` elements. `config` forces their launch shape."""
+    pieces = [
+        (
+            starts if any(starts) else None,
+            _launcher(part, card, config or choose(part, card)),
+        )
+        for starts, part in problem.pieces(limit)
+    ]
+    dtype = problem.dtype
+    fixed_alpha = None if problem.alpha is None else scalar_bits(problem.alpha, dtype)
+    on_host = next((i for i, each in enumerate(problem.operands) if each.on_host), None)
+
+    def launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: float) -> None:
+        tensors, alpha_bits, host_bits = [out, a, b], fixed_alpha, 0
+        if alpha_bits is None:
+            require_float_alpha(alpha, dtype)
+            alpha_bits = scalar_bits(alpha, dtype)
+        if on_host:
+            host_bits = scalar_bits(tensors[on_host].item(), dtype)
+            tensors[on_host] = out  # Never read, but it has to be an address on the GPU.
+        for starts, run in pieces:
+            run(*(_moved(tensors, starts) if starts else tensors), alpha_bits, host_bits)
+
+    return launch
