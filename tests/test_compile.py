@@ -198,3 +198,31 @@ def test_a_strided_out_breaks_the_graph_and_is_written_in_place():
     torch.compile(lambda a, out: P.vadd(a, a, out=out), backend=counter)(a, buffer[:, :2])
     assert buffer.tolist() == [[2, 2, 0, 0]] * 2
     assert counter.frame_count == 0, "Dynamo compiled pmpp's own kernel"
+
+
+# `x` and `y` have the same number of rows, which only their data says.
+DATA_DEPENDENT = {
+    "inner size": (lambda x, y: P.matmul(x.T, y), [[4, 4], [4, 4]]),
+    "batch": (lambda x, y: P.matmul(x[:, None], y[:, :, None]), [[[4]], [[4]]]),
+    "residual": (lambda x, y: P.matmul(x, torch.eye(2), None, y), [[3, 3], [3, 3]]),
+    "operands": (lambda x, y: P.vadd(x, y), [[3, 3], [3, 3]]),
+    "out": (lambda x, y: P.vadd(x, x, out=y), [[2, 2], [2, 2]]),
+    "alpha": (lambda x, y: P.vadd(x.int(), y.int(), alpha=x.int().sum().item()), [[9, 9], [9, 9]]),
+}
+
+
+@pytest.mark.parametrize("case", DATA_DEPENDENT)
+def test_sizes_that_depend_on_data(case):
+    function, expected = DATA_DEPENDENT[case]
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def masked(x, y):
+        return function(x[x[:, 0] > 0], y[y[:, 0] > 0])
+
+    x, y = torch.tensor([[1.0, 1], [0, 0], [1, 1]]), torch.tensor([[0.0, 0], [2, 2], [2, 2]])
+    with torch._dynamo.config.patch(
+        capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
+    ):
+        assert masked(x, y).tolist() == expected
+        with pytest.raises(RuntimeError, match="assertion failed"):
+            masked(x, y + 1)

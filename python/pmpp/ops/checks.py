@@ -26,12 +26,3 @@ def require_dtype(
             f"pmpp.{name}: {argument} has dtype {dtype}; "
             f"the supported dtypes are {', '.join(map(str, supported))}"
         )
-
-
-def is_one(size: int) -> bool:
-    """A size that depends on data counts as not broadcast, as in torch's own ops."""
-    if isinstance(size, int):
-        return size == 1
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
-
-    return guard_or_false(size == 1)

@@ -4,19 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-
-def _holds(condition: bool | torch.SymBool) -> bool:
-    """False for a condition on sizes that depend on data, which tracing cannot decide."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
-
-    return guard_or_false(condition)
+from pmpp.ops.sizes import broadcast, contiguous_strides, holds
 
 
 def _equal(first: Sequence[int], second: Sequence[int]) -> bool:
     return len(first) == len(second) and all(
-        _holds(m == n) for m, n in zip(first, second, strict=True)
+        holds(m == n) for m, n in zip(first, second, strict=True)
     )
 
 
@@ -25,16 +18,12 @@ def broadcast_shape(name: str, a: torch.Tensor, b: torch.Tensor) -> tuple[int, .
     padded = [(1,) * (rank - each.dim()) + tuple(each.shape) for each in (a, b)]
     shape = []
     for dim, (m, n) in enumerate(zip(*padded, strict=True)):
-        if _holds(m == 1):
-            m = n
-        elif _holds(n != 1) and _holds(m != n):
+        if (size := broadcast(m, n)) is None:
             raise ValueError(
                 f"pmpp.{name}: the shapes of a {tuple(a.shape)} and b {tuple(b.shape)} do not "
                 f"broadcast: {m} against {n} in dimension {dim - rank}"
             )
-        elif not _holds(n == 1) and not _holds(m == n):
-            torch._check(m == n)  # Imports sympy, so only for sizes that depend on data.
-        shape.append(m)
+        shape.append(size)
     return tuple(shape)
 
 
@@ -48,7 +37,7 @@ def _packed(shape: Sequence[int], fastest_first: Iterable[int]) -> tuple[int, ..
 def _is_packed(tensor: torch.Tensor, fastest_first: Iterable[int]) -> bool:
     expected = _packed(tensor.shape, fastest_first)
     return all(
-        _holds(size == 1) or _holds(stride == wanted)
+        holds(size == 1) or holds(stride == wanted)
         for size, stride, wanted in zip(tensor.shape, tensor.stride(), expected, strict=True)
     )
 
@@ -60,16 +49,16 @@ def _order(shape: Sequence[int], *tensors: torch.Tensor) -> list[int]:
     for tensor in tensors:
         missing = rank - tensor.dim()
         own = zip(tensor.shape, tensor.stride(), shape[missing:], strict=True)
-        kept = [0 if _holds(n == 1) and not _holds(full == 1) else step for n, step, full in own]
+        kept = [0 if holds(n == 1) and not holds(full == 1) else step for n, step, full in own]
         voters.append([0] * missing + kept)
 
     def is_slower(first: int, second: int) -> bool | None:
         for strides in voters:
-            if _holds(strides[first] == 0) or _holds(strides[second] == 0):
+            if holds(strides[first] == 0) or holds(strides[second] == 0):
                 continue
-            if _holds(strides[first] < strides[second]):
+            if holds(strides[first] < strides[second]):
                 return False
-            if _holds(strides[first] > strides[second]) or _holds(shape[first] > shape[second]):
+            if holds(strides[first] > strides[second]) or holds(shape[first] > shape[second]):
                 return True
         return None
 
@@ -89,15 +78,15 @@ def _order(shape: Sequence[int], *tensors: torch.Tensor) -> list[int]:
 def result_strides(shape: Sequence[int], a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
     """The strides that TensorIterator allocates, dimensions of size 0 and 1 included."""
     row_major = list(reversed(range(len(shape))))
-    contiguous = _packed([torch.sym_max(size, 1) for size in shape], row_major)
+    contiguous = contiguous_strides(shape)
     if _equal(a.shape, b.shape):
-        if _holds(a.numel() == 0) or (_is_packed(a, row_major) and _is_packed(b, row_major)):
+        if holds(a.numel() == 0) or (_is_packed(a, row_major) and _is_packed(b, row_major)):
             return contiguous
         channels_last = [1, 3, 2, 0]
         if len(shape) == 4 and _is_packed(a, channels_last) and _is_packed(b, channels_last):
             return _packed(shape, channels_last)
         if _equal(a.stride(), b.stride()):
-            rank = [sum(_holds(other < own) for other in a.stride()) for own in a.stride()]
+            rank = [sum(holds(other < own) for other in a.stride()) for own in a.stride()]
             if _is_packed(a, sorted(row_major, key=rank.__getitem__)):
                 return a.stride()
     order = _order(shape, a, b)

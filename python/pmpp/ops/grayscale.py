@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from pmpp.ops.checks import common_device, require_dtype
+from pmpp.ops.sizes import contiguous_strides
 from pmpp.ops.spec import Op, Result
 from pmpp.problems.grayscale import Recipe, describe, recipe_for
 
@@ -141,11 +142,8 @@ def _check(
         shape[channel_dim] = 1
     else:
         del shape[channel_dim]
-    strides = [1] * len(shape)
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * torch.sym_max(shape[axis + 1], 1)
     device = common_device("grayscale", image=image)
-    return Result(tuple(shape), tuple(strides), out_dtype or image.dtype, device)
+    return Result(tuple(shape), contiguous_strides(shape), out_dtype or image.dtype, device)
 
 
 def _weighted_sum(colours: Sequence[torch.Tensor], recipe: Recipe) -> torch.Tensor:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
-from pmpp.ops.checks import common_device, is_one, require_dtype
+from pmpp.ops.checks import common_device, require_dtype
+from pmpp.ops.sizes import agree, broadcast, contiguous_strides, is_one
 from pmpp.ops.spec import Op, Result
 from pmpp.problems.matmul import describe
 
@@ -31,16 +32,16 @@ def _product_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
     if a.dim() == 0 or b.dim() == 0:
         raise refusal("both need at least one dimension")
     inner = b.shape[-2] if b.dim() > 1 else b.shape[0]
-    if a.shape[-1] != inner:
+    if not agree(a.shape[-1], inner):
         raise refusal(f"the inner sizes {a.shape[-1]} and {inner} differ")
 
     rank = max(a.dim(), b.dim())
     batches = ((1,) * (rank - max(x.dim(), 2)) + tuple(x.shape[:-2]) for x in (a, b))
     batch = []
     for left, right in zip(*batches, strict=True):
-        if not (is_one(left) or is_one(right) or left == right):
+        if (size := broadcast(left, right)) is None:
             raise refusal(f"the batch sizes {left} and {right} do not broadcast")
-        batch.append(right if is_one(left) else left)
+        batch.append(size)
     columns = b.shape[-1:] if b.dim() > 1 else ()
     return (*batch, *a.shape[-2:-1], *columns)
 
@@ -58,7 +59,7 @@ def _check_addend(
 ) -> None:
     require_dtype("matmul", argument, addend.dtype, _same_or_fp32(dtype))
     pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
-    if addend.dim() > len(shape) or not all(is_one(own) or own == full for own, full in pairs):
+    if addend.dim() > len(shape) or not all(is_one(n) or agree(n, full) for n, full in pairs):
         raise ValueError(
             f"pmpp.matmul: {argument} of shape {tuple(addend.shape)} does not broadcast to "
             f"the result's shape {tuple(shape)}"
@@ -67,14 +68,6 @@ def _check_addend(
 
 def _same_or_fp32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (dtype,) if dtype == torch.float32 else (dtype, torch.float32)
-
-
-def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step = step * torch.sym_max(size, 1)
-    return tuple(reversed(strides))
 
 
 def check(
@@ -98,7 +91,7 @@ def check(
     shape = _product_shape(a, b)
     for argument, addend in addends.items():
         _check_addend(argument, addend, a.dtype, shape)
-    return Result(shape, _contiguous_strides(shape), out_dtype or a.dtype, device)
+    return Result(shape, contiguous_strides(shape), out_dtype or a.dtype, device)
 
 
 def formula(

@@ -4,6 +4,7 @@ import torch
 
 from pmpp.ops.checks import common_device, require_dtype
 from pmpp.ops.elementwise import broadcast_shape, result_strides
+from pmpp.ops.sizes import holds
 from pmpp.ops.spec import Op, Result
 from pmpp.problems.vadd import DTYPES, describe, require_float_alpha
 
@@ -70,7 +71,7 @@ def _check_alpha(alpha: float, dtype: torch.dtype) -> None:
     elif dtype != torch.bool:
         limits = torch.iinfo(dtype)
         # As in torch, a negative alpha wraps around in an unsigned dtype.
-        if not (limits.min or -limits.max) <= alpha <= limits.max:
+        if holds(alpha < (limits.min or -limits.max)) or holds(alpha > limits.max):
             raise ValueError(f"pmpp.vadd: alpha={alpha} does not fit the result's dtype, {dtype}")
 
 

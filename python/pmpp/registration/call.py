@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from pmpp.ops.sizes import agree
 from pmpp.ops.spec import Op, Result
 from pmpp.registration import backends, overlap
 
@@ -123,15 +124,17 @@ class Call:
         prefix = f"pmpp.{self.op.name}: out"
         if out.device != result.device:
             raise ValueError(f"{prefix} is on {out.device} but the result is on {result.device}")
-        if out.dim() != len(result.shape) or tuple(out.shape) != tuple(result.shape):
+        if out.dim() != len(result.shape) or not all(map(agree, out.shape, result.shape)):
             raise ValueError(
                 f"{prefix} has shape {tuple(out.shape)} but the result has shape "
                 f"{tuple(result.shape)}; out is never resized"
             )
         casts = self.op.casts_out and out.dtype in _REAL_DTYPES
         if out.dtype != result.dtype and not (casts and torch.can_cast(result.dtype, out.dtype)):
+            hint = "; out_dtype sets the result's dtype" if "out_dtype" in self.options else ""
             raise TypeError(
                 f"{prefix} has dtype {out.dtype}, which cannot take a result of {result.dtype}"
+                + hint
             )
         if overlap.overlaps_itself(out) if _is_static(out) else _is_expanded(out):
             raise ValueError(

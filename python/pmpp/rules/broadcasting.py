@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pmpp.ops.checks import is_one
+from pmpp.ops.sizes import is_one
 
 
 def pad_samples(batch: torch.Tensor, rank: int) -> torch.Tensor:

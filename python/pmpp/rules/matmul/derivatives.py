@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pmpp.ops.checks import is_one
 from pmpp.ops.matmul import matmul
+from pmpp.ops.sizes import is_one
 from pmpp.registration.call import Call
 from pmpp.rules.spec import Tensors
 
