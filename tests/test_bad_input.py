@@ -83,6 +83,23 @@ def test_sparse_input(sample, target):
         sample.on(target.backend)(first.to_sparse(), *rest)
 
 
+@each_op
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_input(sample, layout):
+    first, *rest = sample.inputs("cpu")
+    nested = torch.nested.nested_tensor([first, first[1:]], layout=layout)
+    for out in None, sample.blank(first, *rest):
+        with pytest.raises(TypeError, match=r"(a|image) is a nested tensor"):
+            sample.on("auto")(nested, *rest, out=out)
+
+
+def test_a_wider_out_points_to_out_dtype():
+    a = torch.ones(3, 3, dtype=torch.half)
+    with pytest.raises(TypeError, match="out_dtype sets"):
+        P.matmul(a, a, out=torch.ones(3, 3))
+
+
 @pytest.mark.gpu
 @each_gpu_backend
 @pytest.mark.parametrize("name", ["vadd", "matmul"])

@@ -40,6 +40,38 @@ def test_linear_names_its_activation():
         pmpp.nn.Linear(2, 3, activation="tanh")
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_linear_takes_nested_input(layout):
+    theirs = torch.nn.Linear(4, 5)
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=layout)
+
+    def padded_step(layer):
+        # Adding the two needs their ragged sizes to be known as the same.
+        result = (layer(x) + theirs(x).detach()).to_padded_tensor(0.0)
+        return result, *torch.autograd.grad(result.square().sum(), [*layer.parameters()])
+
+    ours = pmpp.nn.convert(copy.deepcopy(theirs))
+    torch.testing.assert_close(padded_step(ours), padded_step(theirs))
+
+
+def test_linear_can_be_traced_symbolically():
+    layer, x = pmpp.nn.Linear(4, 5, activation="relu"), torch.randn(2, 4)
+    torch.testing.assert_close(torch.fx.symbolic_trace(layer)(x), layer(x))
+
+
+def test_products_are_counted():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    layer, x = pmpp.nn.Linear(4, 5, activation="gelu"), torch.randn(2, 3, 4, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        layer(x).sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * 6 * 5 * 4
+    with FlopCounterMode(display=False) as counter:
+        pmpp.matmul(torch.ones(3, 4), torch.ones(4), out=torch.empty(3))
+    assert counter.get_total_flops() == 2 * 3 * 4
+
+
 def test_convert_changes_only_the_class():
     model = torch.nn.Sequential(
         torch.nn.Embedding(5, 4), torch.nn.Sequential(torch.nn.Linear(4, 5))

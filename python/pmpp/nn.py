@@ -1,6 +1,6 @@
 """Linear layers that run on `pmpp.matmul`."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
@@ -37,7 +37,25 @@ class Linear(torch.nn.Linear):
         self.activation = activation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.is_nested is True:  # Under `torch.fx` this is a proxy, which has no truth value.
+            return self._forward_nested(input)
+        return self._forward_dense(input)
+
+    def _forward_dense(self, input: torch.Tensor) -> torch.Tensor:
         return matmul(input, self.weight.t(), self.bias, activation=self.activation)
+
+    def _forward_nested(self, input: Any) -> torch.Tensor:
+        """`torch.nn.TransformerEncoder` makes such input by itself, from a padding mask."""
+        if input.layout != torch.jagged:
+            return torch.nested.as_nested_tensor([self._forward_dense(x) for x in input.unbind()])
+        return torch.nested.nested_tensor_from_jagged(
+            self._forward_dense(input.values()),
+            input.offsets(),
+            input.lengths(),
+            jagged_dim=input._ragged_idx,
+            min_seqlen=input._maybe_min_seqlen,
+            max_seqlen=input._maybe_max_seqlen,
+        )
 
     def extra_repr(self) -> str:
         fused = "" if self.activation is None else f", activation={self.activation!r}"

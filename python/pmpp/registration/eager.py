@@ -58,6 +58,12 @@ class Kernels:
     def into(self, *args: torch.Tensor | None, out: torch.Tensor, **kwargs: Any) -> None:
         self._run(args, kwargs, out, traced=True)
 
+    def refuse(
+        self, *args: torch.Tensor | None, out: torch.Tensor | None = None, **kwargs: Any
+    ) -> None:
+        """For dispatch keys whose tensors never pass the checks."""
+        Call.bind(self._op, args, kwargs).check(out)
+
     def plan(
         self,
         traced: bool,

@@ -25,6 +25,9 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 # One kernel for all devices. It leaves the CUDA key empty, for `csrc/bindings` to take later.
 _ANY_DEVICE = "CompositeExplicitAutograd"
 
+# `_ANY_DEVICE` leaves these out, and the dispatcher's own error would name no argument.
+_NESTED_KEYS = ("AutogradNestedTensor", "NestedTensorCPU", "NestedTensorCUDA")
+
 # Where `.out` is rewritten: for whoever decomposes it, under `torch.func`, and ahead of autograd
 # whenever a dispatch mode or subclass is involved. Plain eager calls meet none of these keys.
 _TRACING_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode", "PythonTLSSnapshot")
@@ -58,6 +61,8 @@ def register(op: Op) -> None:
         LIBRARY.impl(name, kernel, _ANY_DEVICE)
         if op.reads_negation:
             LIBRARY.impl(name, fallthrough_kernel, "Negative")
+        for key in _NESTED_KEYS:
+            LIBRARY.impl(name, kernels.refuse, key)
     for name in (out, into):
         LIBRARY.impl(name, fallthrough_kernel, "Autograd")
     _register_rules(op)
@@ -78,7 +83,7 @@ def register(op: Op) -> None:
 
 
 def _register_rules(op: Op) -> None:
-    """Autograd, `vmap`, autocast and DTensor, from `pmpp.rules.<op>`."""
+    """Autograd, `vmap`, autocast, DTensor and the FLOP counter, from `pmpp.rules.<op>`."""
     rules: Rules = importlib.import_module(f"pmpp.rules.{op.name}").RULES
     LIBRARY.impl(op.name, autograd.Derivatives(op, rules).kernel, "Autograd")
     LIBRARY.impl(op.name, partial(vmap.kernel, op, rules), "FuncTorchBatched")
@@ -89,3 +94,8 @@ def _register_rules(op: Op) -> None:
         "torch.distributed.tensor",
         lambda: importlib.import_module("pmpp.registration.sharding").register(op, rules),
     )
+    if rules.flops is not None:
+        after_import(
+            "torch.utils.flop_counter",
+            lambda: importlib.import_module("pmpp.registration.flops").register(op, rules.flops),
+        )

@@ -47,3 +47,5 @@ class Rules:
     unfuse: Callable[[Call], torch.Tensor | None] = lambda call: None
     #: `autocast(name, dtype)` says whether autocast lowers that argument. None leaves the op alone.
     autocast: Callable[[str, torch.dtype], bool] | None = None
+    #: `flops(call, result)` for torch's FLOP counter, which counts only products.
+    flops: Callable[[Call, Result], int] | None = None

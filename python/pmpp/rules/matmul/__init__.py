@@ -1,8 +1,11 @@
-"""matmul's derivatives, batching, sharding and autocast."""
+"""matmul's derivatives, batching, sharding, autocast and FLOP count."""
+
+import math
 
 import torch
 
 from pmpp.ops.matmul import ACTIVATIONS
+from pmpp.ops.spec import Result
 from pmpp.registration.call import Call, is_differentiated
 from pmpp.rules.matmul import batching, derivatives, sharding
 from pmpp.rules.spec import Rules
@@ -32,6 +35,10 @@ def _autocast(name: str, dtype: torch.dtype) -> bool:
     return name in ("a", "b") or dtype != torch.float32
 
 
+def _flops(call: Call, result: Result) -> int:
+    return 2 * math.prod(result.shape) * dict(call.present())["a"].shape[-1]
+
+
 RULES = Rules(
     save=derivatives.save,
     backward=derivatives.backward,
@@ -40,4 +47,5 @@ RULES = Rules(
     shardings=sharding.shardings,
     unfuse=_unfuse,
     autocast=_autocast,
+    flops=_flops,
 )

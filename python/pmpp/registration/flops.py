@@ -1,0 +1,19 @@
+"""Tells torch's FLOP counter what an op costs; it would otherwise count nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from pmpp.ops.spec import Op, Result
+from pmpp.registration.call import Call
+
+
+def register(op: Op, flops: Callable[[Call, Result], int]) -> None:
+    def count(*args: Any, out_val: Any = None, out: Any = None, **kwargs: Any) -> int:
+        call = Call.bind(op, args, kwargs)
+        return flops(call, call.check())
+
+    packets = [getattr(torch.ops.pmpp, name) for name in (op.name, f"_{op.name}_into")]
+    register_flop_formula(packets, get_raw=True)(count)
