@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pmpp
-from pmpp.graphs import capture, replay
+from pmpp.graphs import capture, outsiders, replay
 
 pytestmark = pytest.mark.usefixtures("no_dead_graphs")
 
@@ -31,7 +31,7 @@ class Tape(TorchDispatchMode):
     def replay(self):
         self.replays += 1
         for func, args, kwargs, result in self.steps if self.replays > 1 else ():
-            used = tuple(capture.tensors_in((args, kwargs, result)))
+            used = tuple(outsiders.tensors_in((args, kwargs, result)))
             with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(used):
                 value = func(*args, **kwargs)
                 if not (func.is_view or func._schema.is_mutable):
@@ -41,7 +41,7 @@ class Tape(TorchDispatchMode):
 @pytest.fixture
 def device(target, monkeypatch):
     if target.device == "cpu":
-        for module in capture, replay:
+        for module in capture, outsiders, replay:
             monkeypatch.setattr(module, "is_capturable", lambda tensor: True)
         monkeypatch.setattr(capture, "_capturing", lambda tensors: Tape())
         monkeypatch.setattr(replay, "_must_run", lambda: False)
@@ -144,6 +144,49 @@ def test_a_result_that_needs_a_gradient_gets_one(device):
     for _ in range(3):
         step.call(x).sum().backward()
     assert weight.grad.eq(3).all() and step.runs == 5
+
+
+def test_a_weight_unfrozen_later_gets_its_gradient(device):
+    x, weight = ones(device, 2)
+    step = Counted(lambda x: x * weight)
+    step.thrice(x)
+    weight.requires_grad_()
+    for _ in range(3):
+        step.call(x).sum().backward()
+    assert weight.grad.eq(3).all()
+
+
+def test_a_weight_given_other_data_is_read_there(device):
+    x, weight = ones(device, 2)
+    step = Counted(lambda x: x + weight)
+    step.thrice(x)
+    backup, weight.data = weight.data, torch.full_like(x, 5)
+    assert step.call(x).eq(6).all() and step.runs == 3 and backup.eq(1).all()
+
+
+def test_a_replayed_write_to_a_weight_spoils_it_where_saved(device):
+    x, state, weight = ones(device, 3)
+    step = Counted(lambda x: pmpp.vadd(x, x, out=state))
+    step.thrice(x)
+    loss = (weight.requires_grad_() * state).sum()
+    step.call(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert step.runs == 2
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+def test_a_replayed_module_follows_its_mode(device, as_method):
+    class Moody(torch.nn.Module):
+        def forward(self, x):
+            return x + (1 if self.training else 2)
+
+    module, (x,) = Moody(), ones(device, 1)
+    step = pmpp.replay(module.forward if as_method else module)
+    for training, expected in (True, 2), (False, 3), (True, 2):
+        module.train(training)
+        for _ in range(3):
+            assert step(x).eq(expected).all()
 
 
 def test_reading_a_value_on_the_host_is_an_error(device):

@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from pmpp.graphs.capture import Capture, tensors_in
+from pmpp.graphs.capture import Capture
+from pmpp.graphs.outsiders import tensors_in
 from pmpp.graphs.signature import NotCapturable, is_capturable, signature
 
 #: Graphs kept for each function: the GPU memory of their results against capturing again.
@@ -36,6 +37,9 @@ def replay(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """
     if not callable(fn):
         raise TypeError(f"pmpp.replay: fn must be callable, not {fn!r}")
+    # A module that is `fn`, or whose method it is, counts as an argument: its mode is in the key.
+    owner = getattr(fn, "__self__", fn)
+    module = (owner,) if isinstance(owner, torch.nn.Module) else ()
     captures: dict[Hashable, Capture] = {}
     # Keys that have been run, and whether each may be captured. Kept apart from the graphs, so
     # that calls which never recur push none out.
@@ -46,7 +50,7 @@ def replay(fn: Callable[_P, _R]) -> Callable[_P, _R]:
         if _must_run():
             return fn(*args, **kwargs)
         try:
-            key, tensors = signature(args, kwargs)
+            key, tensors = signature(module + args, kwargs)
         except NotCapturable:
             key = None
         if key is None:
