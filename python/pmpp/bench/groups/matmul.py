@@ -14,7 +14,7 @@ from pmpp.bench.targets import Group, Speed, memory_group
 from pmpp.problems.geometry import round_up
 
 #: Change it after tuning, so that the random shapes are ones that no kernel was tuned on.
-RANDOM_SHAPES_SEED = 1
+RANDOM_SHAPES_SEED = 20261225
 
 _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _LARGE = [(2048, 3072, 2048), (4096, 5120, 4096), (8192, 8192, 8192)]

@@ -15,10 +15,13 @@ MAX_STAGES = 32
 BARRIER_BYTES = 16 * MAX_STAGES
 #: Rows in a band of the schedule: a wave of tiles is then about square, and reads the least.
 BAND_ROWS = 2048
+#: Without clusters, sixteen blocks in a row are neighbours whose loads of one line are merged.
+#: A band this low makes their tiles a patch; with several waves, L2 needs it taller.
+NEIGHBOUR_ROWS = {True: 4, False: 8}
 #: With this much of K in flight, a staging buffer for every panel is worth more than a stage.
 DEEP_ENOUGH = 384
 #: L2 is asked early for one stage, or for two this small; more holds up the real loads.
-SMALL_STAGE_BYTES = 32 << 10
+SMALL_STAGE_BYTES = 24 << 10
 
 
 class Store(IntEnum):
@@ -83,13 +86,21 @@ def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAG
     staged = store_for(product) != Store.DIRECT
     buffer_bytes = 64 * tiling.consumers * tiling.panel * 2 if staged else 0
     room, stage = card.shared_memory - BARRIER_BYTES, a_bytes + b_bytes
-    panels = tiling.rows * tiling.width // (64 * tiling.panel)
+    panels = tiling.panels
     deep = (room - panels * buffer_bytes) // stage * tiling.depth >= DEEP_ENOUGH
     reserved = max((panels if deep or product.residual else 1) * buffer_bytes, overrun)
     stages = min((room - reserved) // stage, needed, MAX_STAGES)
     buffers = min(panels, (room - stages * stage) // buffer_bytes) if staged else 0
     end = stages * stage + max(buffers * buffer_bytes, overrun)
     return Memory(a_rows, a_bytes, stage, stages, buffers, end)
+
+
+def _band(product: Product, tiling: Tiling, tile_rows: int, one_wave: bool) -> int:
+    """Tile rows in a band of the schedule, evened out so that the last band is no sliver."""
+    bands = product.m * product.classes / BAND_ROWS
+    if tiling.cluster == (1, 1):
+        bands = max(bands, tile_rows * product.classes / NEIGHBOUR_ROWS[one_wave])
+    return ceil_div(tile_rows, max(1, round(bands)))
 
 
 def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
@@ -104,9 +115,8 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
     a = feed(product.a, product, product.m, memory.a_rows, tiling.depth, 64, across)
     b = feed(product.b, product, product.n, tiling.width, tiling.depth, tiling.panel, down)
     prefetch = min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps)
-    bands = max(1, round(product.m * product.classes / BAND_ROWS))
     settings = {
-        **product.settings(tile, ceil_div(tile_rows, bands)),
+        **product.settings(tile, _band(product, tiling, tile_rows, one_wave=items == clusters)),
         **{f"a_{name}": value for name, value in a.items()},
         **{f"b_{name}": value for name, value in b.items()},
         "a_offset": 0,

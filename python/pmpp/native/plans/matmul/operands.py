@@ -2,7 +2,7 @@
 
 import torch
 
-from pmpp.native.plan import Buffer, Step
+from pmpp.native.plan import Buffer, Settings, Step
 from pmpp.native.plans.matmul.product import Product, View
 from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
 
@@ -79,7 +79,7 @@ def _pack(
     # A transposing block is narrow, so that a warp reads whole sectors down the source's columns.
     widest = 4 if 0 < view.row < view.column else 32
     vectors = min(widest, 1 << (ceil_div(row_bytes, VECTOR_BYTES) - 1).bit_length())
-    settings = {
+    settings: Settings = {
         "m": rows,
         "n": columns,
         "batch": (inner, outer),

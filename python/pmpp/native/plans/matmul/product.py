@@ -153,8 +153,8 @@ def products(problem: MatmulProblem) -> Iterator[Product]:
             a=view("a", index),
             b=view("b", index).transposed(),
             out=view("out", index),
-            bias=problem.bias and view("bias", index),
-            residual=problem.residual and view("residual", index),
+            bias=view("bias", index) if problem.bias else None,
+            residual=view("residual", index) if problem.residual else None,
             activation=problem.activation,
         )
         yield from _within_limits(_along_rows(product))

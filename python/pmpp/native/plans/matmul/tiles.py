@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pmpp.native.plans.matmul.hopper import Memory, Store, lay_out, store_for
 from pmpp.native.plans.matmul.operands import is_transposed
 from pmpp.native.plans.matmul.product import Product
-from pmpp.native.plans.matmul.tiling import MAX_FREE_SUMS, SHIFTED, TILINGS, Tiling
+from pmpp.native.plans.matmul.tiling import SHIFTED, TILINGS, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div, round_up
 
@@ -16,39 +16,42 @@ from pmpp.problems.geometry import ceil_div, round_up
 MIN_SPLIT_DEPTH = 512
 #: A transposed store takes four times the requests, which only a product this deep hides.
 MIN_TRANSPOSED_DEPTH = 768
+#: Past this much of K, blocks without a cluster drift apart and fewer of their loads are merged.
+DRIFT_DEPTH = 1536
 #: Tensor core work for each 128 bytes of K, and bytes to fetch, beside that of a 16-bit format.
 _WORK = {"split": (6, 3)}
 
 
 class Costs(NamedTuple):
-    """Nanoseconds, fitted to H100 timings of every tiling on about a hundred shapes."""
+    """Nanoseconds, fitted to an H100's timings of the tilings on some 170 shapes."""
 
     # For one slab of K. These limits overlap, so about the largest counts.
     mma: float = 0.017  # for each sum in the tile
-    mma_row: float = 0.094  # for each of its rows
-    l2: float = 0.93  # for each row loaded, with the whole card loading
-    port: float = 0.8  # for each row through the port to L2 that two SMs share
-    latency: float = 1000  # over the slabs in flight
-    issue: float = 190  # over the slabs in a stage
-    # A busy card is at its power limit, so loads also slow the clock.
-    load_power: float = 0.072
-    fetch_power: float = 0.084
+    l2: float = 0.4  # for each row loaded, with the whole card loading
+    port: float = 0.73  # for each row through the port to L2 that two SMs share
+    latency: float = 720  # over the slabs in flight
+    issue: float = 270  # over the slabs in a stage
+    # A busy card is at its power limit, so every row loaded, or fetched from L2, slows the clock.
+    load_power: float = 0.11
+    fetch_power: float = 0.12
     # For each sum in a tile.
-    write: float = 0.021  # overlaps the product
-    pause: float = 0.052  # when the tensor cores wait for the tile to be written
-    deferred_pause: float = 0.014
-    lone_pause: float = 0.031  # with no second consumer to fill it
-    fused: float = 0.12
-    fused_overlapped: float = 0.036
-    last: float = 0.07  # nothing overlaps the last tile's epilogue
+    pause: float = 0.1  # when the tensor cores wait for the tile to be written
+    deferred_pause: float = 0.042
+    transposed: float = 0.022
+    fused: float = 0.053
+    last: float = 0.077  # nothing overlaps the last tile's epilogue
     # For the launch.
-    dram: float = 0.00026  # for each byte
-    cluster: float = 160
-    split: float = 3600
+    first_stage: float = 1.9  # for each row of each slab in it
+    dram: float = 0.0003  # for each byte
+    cluster: float = 170
+    split: float = 1500
+    partial: float = 0.002  # for each partial sum
     # Factors.
-    narrow: float = 1.45  # a row-major `b` in panels of half a cache line or less
-    unmerged: float = 1.069  # neighbours share their loads without a cluster, but not all
-    idle: float = 0.8  # an idle SM in the last wave lends its power to the others
+    narrow: float = 1.28  # a row-major `b` in panels of half a cache line or less
+    idle: float = 0.65  # an idle SM in the last wave lends its power to the others
+    drift: float = 1.35
+    dram_unclustered: float = 1.013
+    dram_short_staging: float = 1.21  # stores wait for a buffer
 
 
 COSTS = Costs()
@@ -75,13 +78,12 @@ def candidates(product: Product, form: str, card: Card, may_split: bool) -> Iter
     plain = not (product.bias or product.residual or product.a.boundary or product.out.boundary)
     deep = product.k >= MIN_TRANSPOSED_DEPTH and product.m > 128
     for tiling in SHIFTED if product.a.boundary else TILINGS[form]:
-        roomy = tiling.rows * tiling.width <= MAX_FREE_SUMS
-        if not roomy and (store == Store.DIRECT or product.residual):
+        if not tiling.roomy and (store == Store.DIRECT or product.residual):
+            continue
+        if tiling.transposed and not (store == Store.TMA and plain and deep):
             continue
         yield tiling
-        if store == Store.TMA and plain and deep and tiling.width > 64:
-            yield tiling._replace(transposed=True)
-        if may_split and roomy and not tiling.alternate:
+        if may_split and tiling.roomy and not (tiling.alternate or tiling.transposed):
             blocks = _slots(tiling, card) // _tiles(product, tiling)
             if (splits := min(blocks, product.k // MIN_SPLIT_DEPTH)) > 1:
                 yield tiling._replace(splits=splits)
@@ -97,24 +99,19 @@ def nanoseconds(product: Product, form: str, tiling: Tiling, card: Card) -> floa
     slab = _slab(product, form, tiling, memory, slabs, tiles, card)
 
     addends = (product.bias is not None) + (product.residual is not None)
-    fused = (product.activation is not None) + addends / 4
-    if tiling.alternate:
-        pause = COSTS.fused_overlapped * fused
-    else:
-        defers = tiling.rows * tiling.width <= MAX_FREE_SUMS
-        pause = COSTS.deferred_pause if defers else COSTS.pause
-        pause += COSTS.fused * fused + COSTS.lone_pause * (tiling.consumers == 1)
-
+    epilogue = COSTS.fused * ((product.activation is not None) + addends / 4)
+    pause = (COSTS.deferred_pause if tiling.roomy else COSTS.pause) + epilogue
+    between_tiles = (0 if tiling.alternate else pause) + COSTS.transposed * tiling.transposed
     rounds = 1 if waves == 1 else tiles / slots + COSTS.idle * (waves - tiles / slots)
-    on_chip = rounds * _overlapped(slab * slabs * steps, COSTS.write * sums)
-    on_chip += (waves - 1) * pause * sums
-    results = product.m * product.n * (1 + (product.residual is not None))
-    moved = product.count * product.a.itemsize * ((product.m + product.n) * product.k + results)
+    on_chip = rounds * slab * slabs * steps + (waves - 1) * between_tiles * sums
+    partial_sums = product.m * product.n * product.count * tiling.splits
+
     return (
-        _overlapped(on_chip, COSTS.dram * moved)
-        + sums * (COSTS.last + COSTS.fused * fused)
+        _overlapped(on_chip, _dram(product, tiling, memory))
+        + COSTS.first_stage * (memory.a_rows + tiling.width) * slabs
+        + sums * (COSTS.last + epilogue)
         + COSTS.cluster * (tiling.cluster != (1, 1))
-        + COSTS.split * (tiling.splits > 1)
+        + (COSTS.split + COSTS.partial * partial_sums if tiling.splits > 1 else 0)
     )
 
 
@@ -129,15 +126,31 @@ def _slab(
         through_port = a / across + b / down
     elif down * across > 1:
         through_port = 2 * (a / across + b / down)
-    else:
-        through_port = COSTS.unmerged * (a + b + (a if product.m > tiling.height else b))
+    else:  # Neighbours have one operand in common, and their loads of it are merged.
+        through_port = a + b + (a if product.m > tiling.height else b)
+        # They stay in step only as long as the tensor cores, and not the loads, set their pace.
+        if tiling.consumers == 1 and product.k > DRIFT_DEPTH:
+            through_port *= COSTS.drift
     busy = min(tiles, _slots(tiling, card)) / card.multiprocessors
-    return busy * (COSTS.load_power * (a + b) + COSTS.fetch_power * through_port) + _overlapped(
-        products * tiling.height * (COSTS.mma * tiling.width + COSTS.mma_row),
+    loaded = planes * (memory.a_rows + tiling.width)
+    return busy * (COSTS.load_power * loaded + COSTS.fetch_power * through_port) + _overlapped(
+        COSTS.mma * products * tiling.height * tiling.width,
         COSTS.l2 * busy * (a + b),
         COSTS.port * through_port,
         COSTS.latency / (slabs * (memory.stages - 1)),
         COSTS.issue / slabs,
+    )
+
+
+def _dram(product: Product, tiling: Tiling, memory: Memory) -> float:
+    results = product.m * product.n * (1 + (product.residual is not None))
+    elements = product.count * ((product.m + product.n) * product.k + results)
+    return (
+        COSTS.dram
+        * product.a.itemsize
+        * elements
+        * (COSTS.dram_unclustered if tiling.cluster == (1, 1) else 1)
+        * (COSTS.dram_short_staging if 0 < memory.staging_buffers < tiling.panels else 1)
     )
 
 

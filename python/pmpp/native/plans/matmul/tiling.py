@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 SLAB_BYTES = 128
-#: A consumer with more sums than this has no registers for the general epilogue.
-MAX_FREE_SUMS = 128 * 128
 
 
 class Tiling(NamedTuple):
@@ -31,45 +29,56 @@ class Tiling(NamedTuple):
     def panel(self) -> int:
         return 64 if self.width % 64 == 0 else 32 if self.width % 32 == 0 else 16
 
+    @property
+    def panels(self) -> int:
+        """Of 16 rows by `panel`, in a consumer warp's share."""
+        return self.rows // 64 * (self.width // self.panel)
+
+    @property
+    def roomy(self) -> bool:
+        """Whether the sums leave registers for the general epilogue: `kHasRoom` in params.cuh."""
+        return self.rows * self.width <= 128 * 128
+
 
 # Each is the fastest for some range of shapes. More cost planning time, and new sizes build time.
 _SIXTEEN_BIT = (
     Tiling(64, 16, 256),
-    Tiling(64, 32, 256),
-    Tiling(64, 32, 256, cluster=(1, 2)),
     Tiling(64, 32, 128, cluster=(1, 4)),
-    Tiling(64, 32, 128),
+    Tiling(64, 32, 256),
     Tiling(64, 64, 128),
     Tiling(64, 64, 128, cluster=(1, 2)),
     Tiling(64, 64, 128, cluster=(2, 1)),
-    Tiling(64, 64, 128, consumers=2, alternate=True, cluster=(1, 4)),
     Tiling(64, 64, 64, consumers=2, cluster=(2, 1)),
     Tiling(64, 64, 64, consumers=2, cluster=(1, 2)),
     Tiling(64, 96, 64, consumers=2, cluster=(1, 4)),
+    Tiling(64, 96, 64, consumers=2, cluster=(1, 4), transposed=True),
     Tiling(64, 128, 64, cluster=(1, 2)),
-    Tiling(64, 128, 64, cluster=(2, 1)),
+    Tiling(64, 128, 64, cluster=(1, 2), transposed=True),
     Tiling(64, 128, 128),
-    Tiling(64, 128, 128, cluster=(1, 4)),
+    Tiling(64, 128, 128, transposed=True),
     Tiling(64, 128, 64, consumers=2),
     Tiling(64, 128, 64, consumers=2, cluster=(1, 2)),
-    Tiling(64, 160, 64, consumers=2),
     Tiling(64, 160, 64, consumers=2, cluster=(1, 2)),
-    Tiling(64, 192, 64),
+    Tiling(64, 160, 64, consumers=2, cluster=(1, 2), transposed=True),
     Tiling(64, 192, 64, cluster=(4, 1)),
     Tiling(64, 192, 64, consumers=2),
     Tiling(64, 192, 64, consumers=2, cluster=(2, 1)),
-    Tiling(64, 192, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 192, 64, consumers=2, cluster=(2, 1), transposed=True),
     Tiling(64, 192, 64, consumers=2, alternate=True),
     Tiling(64, 224, 64, consumers=2, cluster=(2, 1)),
+    Tiling(64, 224, 64, consumers=2, cluster=(2, 1), transposed=True),
     Tiling(64, 256, 64, consumers=2),
     Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),
-    Tiling(128, 128, 64, consumers=2, alternate=True, cluster=(2, 1)),
+    Tiling(64, 256, 64, consumers=2, cluster=(2, 1), transposed=True),
+    Tiling(128, 128, 64, consumers=2, alternate=True),
     Tiling(128, 128, 64, consumers=2, alternate=True, cluster=(1, 2)),
     Tiling(128, 160, 64, consumers=2, cluster=(1, 2)),
+    Tiling(128, 160, 64, consumers=2, cluster=(1, 2), transposed=True),
     Tiling(128, 192, 64, consumers=2, alternate=True),
+    Tiling(128, 192, 64, consumers=2, alternate=True, transposed=True),
     Tiling(128, 192, 64, consumers=2, alternate=True, cluster=(1, 2)),
     Tiling(128, 192, 64, consumers=2, alternate=True, cluster=(2, 1)),
-    Tiling(128, 192, 64, consumers=2, cluster=(1, 2)),
+    Tiling(128, 192, 64, consumers=2, cluster=(1, 2), transposed=True),
 )
 #: By operand format. The kernels are listed in csrc/kernels/matmul/hopper.
 TILINGS = {
