@@ -9,8 +9,9 @@ TYPED := build/typed
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
 
+# Most of the time goes to compilers. More workers would crowd a small GPU's memory.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses=4 $(PYTEST_ARGS)
 
 # mypy cannot follow setup.py's mapping of folders, so it reads a copy laid out as installed.
 lint: $(VENV)/.lint
