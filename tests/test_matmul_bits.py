@@ -90,6 +90,17 @@ def test_layout_does_not_change_bits(backend, dtype):
     assert_same_bits(pmpp.matmul(shifted, b.T.contiguous().T, backend=backend), expected)
 
 
+@each_backend
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_results_layout_does_not_change_bits(backend, dtype):
+    a, b = hard_operands(520, 264, 328, dtype)
+    expected = pmpp.matmul(a, b, backend=backend)
+    assert_same_bits(pmpp.matmul(a, b, backend=backend, out=a.new_empty(264, 520).T), expected)
+    vector = b[:, 2].contiguous()
+    one_by_one = [pmpp.matmul(row[None], vector, backend=backend) for row in a]
+    assert_same_bits(torch.cat(one_by_one), pmpp.matmul(a, vector, backend=backend))
+
+
 @pytest.mark.parametrize(
     ("dtype", "activation", "tma"),
     [(HALF, None, True), (BFLOAT, "gelu", True), (BFLOAT, None, False), (FLOAT, "silu", True)],

@@ -163,7 +163,7 @@ __device__ __forceinline__ void multiply(typename Shape::Sums& sums, const Param
     if constexpr (Format::kPlanes == 1) {
       multiply_slab<Shape, A, B>(sums, stage(step), stage(step) + kBOffset);
     } else {
-      Format::add_slab(sums, part, [&](int order) {
+      Format::add_slab(sums, part, step == 0, [&](int order) {
 #pragma unroll 1
         for (int i = 0; i <= order; ++i) {
           multiply_slab<Shape, A, B>(part, stage(step) + i * Shape::kSlab,

@@ -70,7 +70,7 @@ struct SplitFloat32 {
   // Between slabs `part`, zero at first, keeps what the total lost to rounding.
   template <int kCount, typename Multiply>
   static __device__ __forceinline__ void add_slab(float (&total)[kCount], float (&part)[kCount],
-                                                  Multiply multiply) {
+                                                  bool first, Multiply multiply) {
 #pragma unroll
     for (float& x : part) x = __fmul_rn(x, kPlaneScale * kPlaneScale);
     multiply(2);
@@ -80,6 +80,12 @@ struct SplitFloat32 {
     // An infinite operand leaves NaN or either infinity here; the leading product alone decides.
 #pragma unroll
     for (float& x : part) x = isfinite(x) ? __fmul_rn(x, 1 / kPlaneScale) : 0.f;
+    // While the total is free it holds the small terms, and a short sum is rounded, not truncated.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      total[i] = first ? part[i] : total[i];
+      part[i] = first ? 0.f : part[i];
+    }
     multiply(0);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

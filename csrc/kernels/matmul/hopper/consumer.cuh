@@ -109,7 +109,7 @@ class Consumer {
 #pragma unroll 1
     for (int step = 0; step < params_.k_steps; ++step, ring_.advance()) {
       ring_.wait_until_full();
-      Format::add_slab(total, part, [&](int order) {
+      Format::add_slab(total, part, step == 0, [&](int order) {
         ptx::pin(part);
         ptx::wgmma_begin();
 #pragma unroll

@@ -161,9 +161,13 @@ def products(problem: MatmulProblem) -> Iterator[Product]:
 
 
 def _along_rows(product: Product) -> Product:
-    """Kernels write fastest along rows, so a column-major `out` is computed as its transpose."""
+    """Kernels write fastest along rows, so a column-major `out` is computed as its transpose.
+
+    Not so in fp32, where swapping the operands would reorder the products of their planes.
+    """
     out = product.out
-    return product.transposed() if out.row == out.itemsize != out.column else product
+    column_major = out.row == out.itemsize != out.column
+    return product.transposed() if column_major and product.a.itemsize == 2 else product
 
 
 def _within_limits(product: Product) -> Iterator[Product]:

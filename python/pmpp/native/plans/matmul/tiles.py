@@ -16,8 +16,6 @@ from pmpp.problems.geometry import ceil_div, round_up
 MIN_SPLIT_DEPTH = 512
 #: A transposed store takes four times the requests, which only a product this deep hides.
 MIN_TRANSPOSED_DEPTH = 768
-#: Past this much of K, blocks without a cluster drift apart and fewer of their loads are merged.
-DRIFT_DEPTH = 1536
 #: Tensor core work for each 128 bytes of K, and bytes to fetch, beside that of a 16-bit format.
 _WORK = {"split": (6, 3)}
 
@@ -27,30 +25,32 @@ class Costs(NamedTuple):
 
     # For one slab of K. These limits overlap, so about the largest counts.
     mma: float = 0.017  # for each sum in the tile
-    l2: float = 0.4  # for each row loaded, with the whole card loading
+    l2: float = 0.41  # for each row loaded, with the whole card loading
     port: float = 0.73  # for each row through the port to L2 that two SMs share
-    latency: float = 720  # over the slabs in flight
-    issue: float = 270  # over the slabs in a stage
+    latency: float = 960  # over the slabs in flight
+    issue: float = 230  # over the slabs in a stage
     # A busy card is at its power limit, so every row loaded, or fetched from L2, slows the clock.
-    load_power: float = 0.11
-    fetch_power: float = 0.12
+    load_power: float = 0.1
+    fetch_power: float = 0.18
     # For each sum in a tile.
     pause: float = 0.1  # when the tensor cores wait for the tile to be written
     deferred_pause: float = 0.042
     transposed: float = 0.022
     fused: float = 0.053
-    last: float = 0.077  # nothing overlaps the last tile's epilogue
+    last: float = 0.052  # nothing overlaps the last tile's epilogue
     # For the launch.
-    first_stage: float = 1.9  # for each row of each slab in it
+    first_stage: float = 1.6  # for each row of each slab in it
     dram: float = 0.0003  # for each byte
-    cluster: float = 170
+    cluster: float = 180
     split: float = 1500
-    partial: float = 0.002  # for each partial sum
+    partial: float = 0.0035  # for each partial sum
     # Factors.
-    narrow: float = 1.28  # a row-major `b` in panels of half a cache line or less
+    narrow: float = 1.3  # a row-major `b` in panels of half a cache line or less
     idle: float = 0.65  # an idle SM in the last wave lends its power to the others
-    drift: float = 1.35
+    merged_across: float = 0.72  # a tall column of small clusters merges its loads of `b`
+    drift_from_dram: float = 1.03  # blocks that wait for DRAM fall out of step, and merge less
     dram_unclustered: float = 1.013
+    dram_writes_in_step: float = 0.98  # square clusters, where most of the bytes are written
     dram_short_staging: float = 1.21  # stores wait for a buffer
 
 
@@ -110,7 +110,7 @@ def nanoseconds(product: Product, form: str, tiling: Tiling, card: Card) -> floa
         _overlapped(on_chip, _dram(product, tiling, memory))
         + COSTS.first_stage * (memory.a_rows + tiling.width) * slabs
         + sums * (COSTS.last + epilogue)
-        + COSTS.cluster * (tiling.cluster != (1, 1))
+        + COSTS.cluster * (tiling.blocks > 1)
         + (COSTS.split + COSTS.partial * partial_sums if tiling.splits > 1 else 0)
     )
 
@@ -126,11 +126,12 @@ def _slab(
         through_port = a / across + b / down
     elif down * across > 1:
         through_port = 2 * (a / across + b / down)
+        if (tiling.consumers, down, across) == (1, 1, 2) and product.m >= 16 * tiling.height:
+            through_port *= COSTS.merged_across
     else:  # Neighbours have one operand in common, and their loads of it are merged.
         through_port = a + b + (a if product.m > tiling.height else b)
-        # They stay in step only as long as the tensor cores, and not the loads, set their pace.
-        if tiling.consumers == 1 and product.k > DRIFT_DEPTH:
-            through_port *= COSTS.drift
+        if (product.m + product.n) * product.k * product.a.itemsize > 2 * card.l2_bytes:
+            through_port *= COSTS.drift_from_dram
     busy = min(tiles, _slots(tiling, card)) / card.multiprocessors
     loaded = planes * (memory.a_rows + tiling.width)
     return busy * (COSTS.load_power * loaded + COSTS.fetch_power * through_port) + _overlapped(
@@ -144,14 +145,15 @@ def _slab(
 
 def _dram(product: Product, tiling: Tiling, memory: Memory) -> float:
     results = product.m * product.n * (1 + (product.residual is not None))
-    elements = product.count * ((product.m + product.n) * product.k + results)
-    return (
-        COSTS.dram
-        * product.a.itemsize
-        * elements
-        * (COSTS.dram_unclustered if tiling.cluster == (1, 1) else 1)
-        * (COSTS.dram_short_staging if 0 < memory.staging_buffers < tiling.panels else 1)
-    )
+    elements = product.count * results
+    for view, rows in ((product.a, product.m), (product.b, product.n)):
+        elements += rows * product.k * (product.count if view.inner or view.outer else 1)
+    time = COSTS.dram * product.a.itemsize * elements
+    if tiling.blocks == 1:
+        time *= COSTS.dram_unclustered
+    elif tiling.cluster == (2, 2) and 2 * product.count * results > elements:
+        time *= COSTS.dram_writes_in_step
+    return time * (COSTS.dram_short_staging if 0 < memory.staging_buffers < tiling.panels else 1)
 
 
 def _overlapped(*times: float) -> float:
@@ -168,5 +170,6 @@ def _tiles(product: Product, tiling: Tiling) -> int:
 
 def _slots(tiling: Tiling, card: Card) -> int:
     """Blocks that run at once. Clusters of four leave some SMs of each processing cluster out."""
-    blocks = tiling.cluster[0] * tiling.cluster[1]
-    return card.multiprocessors if blocks < 4 else max(4, card.multiprocessors * 10 // 11 // 4 * 4)
+    if tiling.blocks < 4:
+        return card.multiprocessors
+    return max(4, card.multiprocessors * 10 // 11 // 4 * 4)

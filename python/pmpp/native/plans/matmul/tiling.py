@@ -26,6 +26,11 @@ class Tiling(NamedTuple):
         return self.rows if self.alternate else self.rows * self.consumers
 
     @property
+    def blocks(self) -> int:
+        """In a cluster."""
+        return self.cluster[0] * self.cluster[1]
+
+    @property
     def panel(self) -> int:
         return 64 if self.width % 64 == 0 else 32 if self.width % 32 == 0 else 16
 
@@ -48,16 +53,16 @@ _SIXTEEN_BIT = (
     Tiling(64, 64, 128),
     Tiling(64, 64, 128, cluster=(1, 2)),
     Tiling(64, 64, 128, cluster=(2, 1)),
+    Tiling(64, 64, 128, cluster=(2, 2)),
     Tiling(64, 64, 64, consumers=2, cluster=(2, 1)),
     Tiling(64, 64, 64, consumers=2, cluster=(1, 2)),
     Tiling(64, 96, 64, consumers=2, cluster=(1, 4)),
     Tiling(64, 96, 64, consumers=2, cluster=(1, 4), transposed=True),
     Tiling(64, 128, 64, cluster=(1, 2)),
     Tiling(64, 128, 64, cluster=(1, 2), transposed=True),
-    Tiling(64, 128, 128),
-    Tiling(64, 128, 128, transposed=True),
     Tiling(64, 128, 64, consumers=2),
     Tiling(64, 128, 64, consumers=2, cluster=(1, 2)),
+    Tiling(64, 128, 64, consumers=2, cluster=(2, 2)),
     Tiling(64, 160, 64, consumers=2, cluster=(1, 2)),
     Tiling(64, 160, 64, consumers=2, cluster=(1, 2), transposed=True),
     Tiling(64, 192, 64, cluster=(4, 1)),
