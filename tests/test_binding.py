@@ -35,4 +35,4 @@ def test_binding_on_the_cpu(tmp_path):
     build_for_host(library)
     checks = str(TESTS / "binding_checks.py")
     code = f"import sys, pytest; sys.exit(pytest.main(['-q', '-pno:cacheprovider', {checks!r}]))"
-    run_python(code, PMPP_TEST_LIBRARY=library)
+    run_python(code, PMPP_TEST_LIBRARY=library, CUDA_VISIBLE_DEVICES="")

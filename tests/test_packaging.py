@@ -48,6 +48,8 @@ def install(site, *what, **variables):
 
 def requirement(way, checkout):
     if way == "git":
+        if not shutil.which("git"):
+            pytest.skip("needs git")
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in ["init"], ["add", "."], ["commit", "-m", "Test"]:
             subprocess.run(["git", *identity, *command], cwd=checkout, check=True)

@@ -81,10 +81,9 @@ struct SplitFloat32 {
 #pragma unroll
     for (float& x : part) x = isfinite(x) ? __fmul_rn(x, 1 / kPlaneScale) : 0.f;
     // While the total is free it holds the small terms, and a short sum is rounded, not truncated.
+    if (__builtin_expect(first, false)) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      total[i] = first ? part[i] : total[i];
-      part[i] = first ? 0.f : part[i];
+      for (int i = 0; i < kCount; ++i) total[i] = __fadd_rn(total[i], part[i]), part[i] = 0.f;
     }
     multiply(0);
 #pragma unroll
