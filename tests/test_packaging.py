@@ -13,10 +13,11 @@ SHIPPED = (".py", ".typed", ".cu", ".cuh", ".cpp", ".h")
 
 # Puts the install ahead of the pmpp under test, which may itself be an editable one.
 USE_INSTALL = """
-import site, sys
+import os, site, sys
 sys.meta_path[:] = [f for f in sys.meta_path if "pmpp" not in getattr(f, "__module__", "")]
 for name in [name for name in sys.modules if "__editable__" in name]:
     del sys.modules[name]
+sys.path[:] = [p for p in sys.path if p not in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
 sys.path.insert(0, sys.argv[1])
 site.addsitedir(sys.argv[1])
 import torch, pmpp, pmpp.triton_ops

@@ -59,7 +59,7 @@ def compile_launches(op, cases, archs=tuple(CARDS)):
         path = Path(folder, "exchange")
         path.write_bytes(pickle.dumps((op, layouts, archs)))
         code = f"import triton_compile; triton_compile._serve({str(path)!r})"
-        run_python(code, TRITON_INTERPRET=None)
+        run_python(code, TRITON_INTERPRET=None, TRITON_STORE_BINARY_ONLY=None)
         kernels = pickle.loads(path.read_bytes())
     launched = {(kernel.arch, kernel.case) for kernel in kernels}
     assert len(launched) == len(archs) * len(cases), "a case launched no kernel"
