@@ -1,6 +1,7 @@
 """Questions about sizes, which while tracing may be symbolic or depend on data."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -39,5 +40,5 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step = step * torch.sym_max(size, 1)
+        step = step * cast(int, torch.sym_max(size, 1))
     return tuple(reversed(strides))
