@@ -4,15 +4,13 @@ from typing import NamedTuple
 
 from pmpp.native.plan import Step
 from pmpp.native.plans.matmul.operands import is_transposed
-from pmpp.native.plans.matmul.product import Product, View
+from pmpp.native.plans.matmul.product import MIN_SPLIT_DEPTH, Product, View
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div
 
 DEPTH = 64
 #: Tile rows that go across together: more reuse of `b` in L2 against more of `a` to keep there.
 BAND = 8
-#: A shorter run of K for each part spends more on partial sums than it gains in blocks.
-MIN_SPLIT_STEPS = 8
 
 
 class Tiling(NamedTuple):
@@ -22,13 +20,9 @@ class Tiling(NamedTuple):
 
 def choose(product: Product, form: str, card: Card, may_split: bool) -> Tiling:
     """The large tile once it fills the card."""
-
-    def tiles(side: int) -> int:
-        return ceil_div(product.m, side) * ceil_div(product.n, side) * product.count
-
-    if form != "split" and product.m > 64 and tiles(128) >= card.multiprocessors:
+    if form != "split" and product.m > 64 and product.tiles((128, 128)) >= card.multiprocessors:
         return Tiling(128)
-    splits = min(card.multiprocessors // tiles(64), product.k // (MIN_SPLIT_STEPS * DEPTH))
+    splits = min(card.multiprocessors // product.tiles((64, 64)), product.k // MIN_SPLIT_DEPTH)
     return Tiling(64, max(splits, 1) if may_split else 1)
 
 

@@ -19,7 +19,7 @@ def tensor_map(
     chunks, chunk_stride = (3 if view.plane else 1), view.plane
     if chunked:
         columns, chunks, chunk_stride = box[0], columns // box[0], box[0] * view.itemsize
-    inner, outer = product.batch[0] if view.inner else 1, product.batch[1] if view.outer else 1
+    inner, outer = view.stored(product.batch)
     if view.boundary:
         columns += (view.misalignment + (inner - 1) * view.inner) // view.itemsize
         inner, view = 1, view._replace(inner=0)

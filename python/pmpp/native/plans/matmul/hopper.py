@@ -95,8 +95,9 @@ def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAG
     return Memory(a_rows, a_bytes, stage, stages, buffers, end)
 
 
-def _band(product: Product, tiling: Tiling, tile_rows: int, one_wave: bool) -> int:
+def _band(product: Product, tiling: Tiling, one_wave: bool) -> int:
     """Tile rows in a band of the schedule, evened out so that the last band is no sliver."""
+    tile_rows, _ = product.grid(tiling.cluster_tile)
     bands = product.m * product.classes / BAND_ROWS
     if tiling.cluster == (1, 1):
         bands = max(bands, tile_rows * product.classes / NEIGHBOUR_ROWS[one_wave])
@@ -106,17 +107,16 @@ def _band(product: Product, tiling: Tiling, tile_rows: int, one_wave: bool) -> i
 def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
     product = product.transposed() if tiling.transposed else product
     down, across = tiling.cluster
-    tile = (tiling.height * down, tiling.width * across)
-    tile_rows = ceil_div(product.m, tile[0])
-    items = tile_rows * ceil_div(product.n + product.margin, tile[1]) * product.count
-    clusters = min(items, card.multiprocessors // (down * across))
+    tile = tiling.cluster_tile
+    items = product.tiles(tile)
+    clusters = min(items, card.multiprocessors // tiling.blocks)
     k_steps = ceil_div(product.k, tiling.depth * tiling.splits)
     memory = lay_out(product, tiling, card, max(2, k_steps * ceil_div(items, clusters)))
     a = feed(product.a, product, product.m, memory.a_rows, tiling.depth, 64, across)
     b = feed(product.b, product, product.n, tiling.width, tiling.depth, tiling.panel, down)
     prefetch = min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps)
     settings = {
-        **product.settings(tile, _band(product, tiling, tile_rows, one_wave=items == clusters)),
+        **product.settings(tile, _band(product, tiling, one_wave=items == clusters)),
         **{f"a_{name}": value for name, value in a.items()},
         **{f"b_{name}": value for name, value in b.items()},
         "a_offset": 0,
@@ -127,9 +127,9 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
         "out_skew": skew(product.out),
         "out_map": _out_map(product, tiling.panel),
         "store": store_for(product),
-        "blocks": clusters * down * across,
+        "blocks": clusters * tiling.blocks,
         "cluster_rows": down,
-        "cluster_size": down * across,
+        "cluster_size": tiling.blocks,
         "tile_rows": tiling.height,
         "consumers": tiling.consumers,
         "alternate": tiling.alternate,

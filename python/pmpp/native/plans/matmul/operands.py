@@ -63,7 +63,7 @@ def _pack(
     view: View, rows: int, columns: int, batch: tuple[int, int], form: str, scratch: Scratch
 ) -> tuple[View, Step]:
     planes, itemsize = (3, 2) if form == "split" else (1, view.itemsize)
-    inner, outer = batch[0] if view.inner else 1, batch[1] if view.outer else 1
+    inner, outer = view.stored(batch)
     row_bytes = columns * itemsize
     pitch = round_up(row_bytes, LINE_BYTES if row_bytes >= LONG_ROW_BYTES else VECTOR_BYTES)
     plane = inner * rows * pitch

@@ -17,6 +17,8 @@ ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 #: Kernels count rows, columns and tiles in 31 bits, with room to step past the end.
 MAX_EXTENT = 1 << 30
 MAX_DEPTH = (1 << 31) - (1 << 16)
+#: A shorter run of K for each part spends more on partial sums than it gains in blocks.
+MIN_SPLIT_DEPTH = 512
 
 
 class View(NamedTuple):
@@ -44,6 +46,10 @@ class View(NamedTuple):
             buffer=Buffer(self.buffer.name, self.buffer.offset + offset),
             misalignment=(self.misalignment + offset) % VECTOR_BYTES,
         )
+
+    def stored(self, batch: tuple[int, int]) -> tuple[int, int]:
+        """`batch`, with 1 for a dimension along which the view is broadcast."""
+        return batch[0] if self.inner else 1, batch[1] if self.outer else 1
 
     def has_aligned_rows(self, columns: int, alignment: int) -> bool:
         """Whether every row is contiguous and starts on a multiple of `alignment` bytes."""
@@ -89,6 +95,13 @@ class Product:
         """The most columns by which the tiles of a skewed `out` begin early."""
         return max(self.out.boundary // self.out.itemsize - 1, 0)
 
+    def grid(self, tile: tuple[int, int]) -> tuple[int, int]:
+        """The tiles down and across one matrix, as `Schedule` counts them."""
+        return ceil_div(self.m, tile[0]), ceil_div(self.n + self.margin, tile[1])
+
+    def tiles(self, tile: tuple[int, int]) -> int:
+        return math.prod(self.grid(tile)) * self.count
+
     def transposed(self) -> "Product":
         """The same sums into the same memory, with the operands' roles swapped."""
         return replace(
@@ -116,7 +129,7 @@ class Product:
             "tile": tile,
             "classes": self.classes,
             "margin": self.margin,
-            "band": min(band, ceil_div(self.m, tile[0])),
+            "band": min(band, self.grid(tile)[0]),
             "activation": ACTIVATIONS.index(self.activation),
             **{name: view.strided(self.n) if view else (0,) * 7 for name, view in views.items()},
         }
@@ -173,8 +186,7 @@ def _along_rows(product: Product) -> Product:
 def _within_limits(product: Product) -> Iterator[Product]:
     """Halves the longest dimension until the kernels' counters hold the product."""
     extents = [product.m, product.n, *product.batch]
-    tiles = ceil_div(product.m, 16) * ceil_div(product.n, 16) * product.count
-    if max(tiles, *extents) <= MAX_EXTENT:
+    if max(product.tiles((16, 16)), *extents) <= MAX_EXTENT:
         yield product
         return
     axis = extents.index(max(extents))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pmpp.native.plans.matmul.hopper import Store, store_for
 from pmpp.native.plans.matmul.product import MAX_EXTENT, Product, View
 from pmpp.problems.card import Card
-from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
+from pmpp.problems.geometry import VECTOR_BYTES, round_up
 
 #: Each class fills whole tiles of this height. More padding than this costs what skewing saves.
 TILE_ROWS, MAX_PADDING = 128, 1.07
@@ -27,7 +27,7 @@ def skewed(product: Product, card: Card) -> Product:
     if product.count > 1 or a.itemsize != 2 or a.column != 2 or a.row == 0:
         return product
     # Shifting rows takes a large tile, and so a product that has work for most of the card.
-    busy = ceil_div(product.m, TILE_ROWS) * ceil_div(product.n, 192) > card.multiprocessors // 2
+    busy = product.tiles((TILE_ROWS, 192)) > card.multiprocessors // 2
     unaligned_a = not a.has_aligned_rows(product.k, VECTOR_BYTES)
     odd = math.gcd(a.row, a.misalignment) % 4 != 0
     gains = busy and product.n <= (MAX_COLUMNS // 2 if odd else MAX_COLUMNS)
@@ -48,7 +48,7 @@ def in_classes(product: Product) -> Product:
     count = max(_classes(view, view.boundary or 1) for view in (product.a, product.out))
 
     def split(view: View) -> View:
-        return view._replace(row=count * view.row, inner=view.row) if count > 1 else view
+        return view._replace(row=count * view.row, inner=view.row)
 
     if count == 1:
         return product

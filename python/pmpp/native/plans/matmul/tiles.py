@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 from pmpp.native.plans.matmul.hopper import Memory, Store, lay_out, store_for
 from pmpp.native.plans.matmul.operands import is_transposed
-from pmpp.native.plans.matmul.product import Product
+from pmpp.native.plans.matmul.product import MIN_SPLIT_DEPTH, Product
 from pmpp.native.plans.matmul.tiling import SHIFTED, TILINGS, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div, round_up
 
-#: A shorter run of K for each part spends more on partial sums than it gains in blocks.
-MIN_SPLIT_DEPTH = 512
 #: A transposed store takes four times the requests, which only a product this deep hides.
 MIN_TRANSPOSED_DEPTH = 768
 #: Tensor core work for each 128 bytes of K, and bytes to fetch, beside that of a 16-bit format.
@@ -124,7 +122,7 @@ def _slab(
     a, b = planes * memory.a_rows, planes * tiling.width * (COSTS.narrow if narrow else 1)
     if tiles <= card.multiprocessors // 2:
         through_port = a / across + b / down
-    elif down * across > 1:
+    elif tiling.blocks > 1:
         through_port = 2 * (a / across + b / down)
         if (tiling.consumers, down, across) == (1, 1, 2) and product.m >= 16 * tiling.height:
             through_port *= COSTS.merged_across
@@ -162,10 +160,7 @@ def _overlapped(*times: float) -> float:
 
 
 def _tiles(product: Product, tiling: Tiling) -> int:
-    down, across = tiling.cluster
-    rows = ceil_div(product.m, tiling.height * down)
-    columns = ceil_div(product.n + product.margin, tiling.width * across)
-    return rows * down * columns * across * product.count * tiling.splits
+    return product.tiles(tiling.cluster_tile) * tiling.blocks * tiling.splits
 
 
 def _slots(tiling: Tiling, card: Card) -> int:

@@ -31,6 +31,11 @@ class Tiling(NamedTuple):
         return self.cluster[0] * self.cluster[1]
 
     @property
+    def cluster_tile(self) -> tuple[int, int]:
+        """The rows and columns that a whole cluster covers."""
+        return self.height * self.cluster[0], self.width * self.cluster[1]
+
+    @property
     def panel(self) -> int:
         return 64 if self.width % 64 == 0 else 32 if self.width % 32 == 0 else 16
 
