@@ -31,12 +31,13 @@ def kernels(problem, card=H100):
 
 
 def test_the_planner_knows_exactly_the_kernels_that_are_built():
-    text = "".join(path.read_text() for path in (SOURCES / "hopper").glob("*.cu"))
+    text = "".join(path.read_text() for path in (SOURCES / "hopper").glob("*.cu*"))
+    forms = {"Format": ("float16", "bfloat16"), "TFloat32": ("tf32",), "SplitFloat32": ("split",)}
     built = set()
-    pattern = r'offer<\w+, (\d), (\d+)(?:, (\d))?(, Rows::kShifted)?>\("(\w+)"\)'
-    for stack, width, slabs, shifted, form in re.findall(pattern, text):
-        depth = 32 if form == "tf32" else 64 * int(slabs or 1)
-        built.add((form, 64 * int(stack), int(width), depth, bool(shifted)))
+    pattern = r"offer<(\w+), (\d), (\d+)(?:, (\d))?(, Rows::kShifted)?>\(\)"
+    for name, stack, width, slabs, shifted in re.findall(pattern, text):
+        depth = 32 if name == "TFloat32" else 64 * int(slabs or 1)
+        built |= {(form, 64 * int(stack), int(width), depth, bool(shifted)) for form in forms[name]}
     known = {(form, *tiling[:3], False) for form in TILINGS for tiling in TILINGS[form]}
     known |= {(form, *tiling[:3], True) for form in ("float16", "bfloat16") for tiling in SHIFTED}
     assert known == built

@@ -1,6 +1,7 @@
 // A thread's run of consecutive image bytes, read as aligned vectors wherever it starts.
 #pragma once
 
+#include "../shift.cuh"
 #include "pixel.cuh"
 
 namespace pmpp::grayscale {
@@ -49,13 +50,7 @@ class Run {
 
   // Apart from `load`, so that all of a thread's loads are in flight before it waits for one.
   __device__ __forceinline__ void align() {
-    if (!skew_) return;
-    if constexpr (kWords > 2) skip_words<2>();
-    if constexpr (kWords > 1) skip_words<1>();
-#pragma unroll
-    for (int i = 0; i < kVectors * kWords; ++i) {
-      words_[i] = __funnelshift_r(words_[i], words_[i + 1], 8 * skew_);
-    }
+    if (skew_) drop_bytes<kWords>(words_, skew_);
   }
 
   template <typename T>
@@ -83,16 +78,6 @@ class Run {
   __device__ __forceinline__ int place_of(const uint8_t* address) const {
     const int64_t place = address - first_;
     return place < 0 ? 0 : place < sizeof(words_) ? place : sizeof(words_);
-  }
-
-  // Registers cannot be indexed at run time, so whole words move by one bit of the skew at a time.
-  template <int kBy>
-  __device__ __forceinline__ void skip_words() {
-#pragma unroll
-    for (int i = 0; i < kVectors * kWords + kBy; ++i) {
-      const uint32_t kept = words_[i], moved = words_[i + kBy];
-      words_[i] = skew_ & 4 * kBy ? moved : kept;
-    }
   }
 
   __device__ __forceinline__ void put(int vector, Words loaded) {

@@ -13,6 +13,7 @@ namespace pmpp::matmul {
 constexpr int kSlabBytes = 128;
 
 struct Float16 {
+  static constexpr const char* kName = "float16";
   using Element = __half;
   static constexpr int kPlanes = 1;
   static constexpr bool kNarrow = true;  // `out`, `bias` and `residual` may be 16-bit
@@ -27,6 +28,7 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  static constexpr const char* kName = "bfloat16";
   using Element = __nv_bfloat16;
   static constexpr int kPlanes = 1;
   static constexpr bool kNarrow = true;
@@ -41,6 +43,7 @@ struct BFloat16 {
 };
 
 struct TFloat32 {
+  static constexpr const char* kName = "tf32";
   using Element = float;
   static constexpr int kPlanes = 1;
   static constexpr bool kNarrow = false;
@@ -48,6 +51,7 @@ struct TFloat32 {
 
 // fp32 as three bf16 planes: x = p0 + p1 / 2^8 + p2 / 2^16, exactly, subnormals included.
 struct SplitFloat32 {
+  static constexpr const char* kName = "split";
   using Element = __nv_bfloat16;
   static constexpr int kPlanes = 3;
   static constexpr bool kNarrow = false;

@@ -1,7 +1,9 @@
 // Copies an operand that the tensor core kernels cannot read into aligned rows; fp32 becomes
 // three planes on the way. Each thread writes 16 bytes of each plane.
 #include "../driver.h"
+#include "../element.cuh"
 #include "../ptx/overlap.cuh"
+#include "../shift.cuh"
 #include "format.cuh"
 #include "schedule.cuh"
 #include "strided.cuh"
@@ -35,20 +37,8 @@ __device__ __forceinline__ uint4 load_shifted(const char* from) {
   const uint4* const aligned = reinterpret_cast<const uint4*>(from - shift);
   const uint4 low = __ldcs(aligned), high = __ldcs(aligned + 1);
   uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * shift);
+  drop_bytes<4>(words, shift);
   return {words[0], words[1], words[2], words[3]};
-}
-
-template <typename Element, int kCount>
-__device__ __forceinline__ void store_vector(char* to, const Element (&values)[kCount]) {
-  uint4 vector;
-  memcpy(&vector, values, sizeof(vector));
-  *reinterpret_cast<uint4*>(to) = vector;
 }
 
 template <typename Source, int kPlanes>
@@ -74,14 +64,14 @@ __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ Params 
   Source values[kCount];
   gather(values, from, params.from.column, count);
   if constexpr (kPlanes == 1) {
-    store_vector(to, values);
+    *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(values);
   } else {
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
       uint16_t pieces[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) pieces[i] = SplitFloat32::peel(values[i]);
-      store_vector(to + plane * params.plane, pieces);
+      *reinterpret_cast<uint4*>(to + plane * params.plane) = bit_cast<uint4>(pieces);
     }
   }
 }

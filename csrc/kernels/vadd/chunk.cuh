@@ -1,6 +1,7 @@
 // A chunk is the run of elements that a thread loads, adds and stores at once.
 #pragma once
 
+#include "../shift.cuh"
 #include "sum.cuh"
 
 namespace pmpp::vadd {
@@ -75,7 +76,8 @@ struct Chunk {
   }
 
   static __device__ __forceinline__ Words unpack(Fetched fetched, const Operand& from, int step) {
-    if constexpr (kAccess == Access::kRagged) realign(fetched);
+    if constexpr (kAccess == Access::kRagged)
+      drop_bytes<kVectorBytes / 4>(fetched.bits, fetched.shift);
     Words words;
     with_element(from, [&](auto element) {
       using Element = decltype(element);
@@ -158,21 +160,6 @@ struct Chunk {
     const auto loaded = *static_cast<const Bits<kBytes>*>(address);
 #pragma unroll
     for (int i = 0; i < (kBytes + 3) / 4; ++i) bits[i] = loaded[i];
-  }
-
-  // Registers cannot be indexed, so the shift goes in stages: 8 bytes, 4 bytes, then the rest.
-  static __device__ __forceinline__ void realign(Fetched& fetched) {
-    auto& bits = fetched.bits;
-    if (fetched.shift & 8) {
-#pragma unroll
-      for (int i = 0; i < 6; ++i) bits[i] = bits[i + 2];
-    }
-    if (fetched.shift & 4) {
-#pragma unroll
-      for (int i = 0; i < 5; ++i) bits[i] = bits[i + 1];
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) bits[i] = __funnelshift_r(bits[i], bits[i + 1], 8 * fetched.shift);
   }
 };
 

@@ -2,9 +2,9 @@
 
 namespace pmpp::matmul::hopper {
 static const Registration kKernels[] = {
-    offer<SplitFloat32, 1, 32>("split"),
-    offer<SplitFloat32, 1, 128>("split"),
-    offer<TFloat32, 1, 64>("tf32"),
-    offer<TFloat32, 1, 256>("tf32"),
+    offer<SplitFloat32, 1, 32>(),
+    offer<SplitFloat32, 1, 128>(),
+    offer<TFloat32, 1, 64>(),
+    offer<TFloat32, 1, 256>(),
 };
 }  // namespace pmpp::matmul::hopper

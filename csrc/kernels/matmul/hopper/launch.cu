@@ -54,7 +54,7 @@ Feed read_feed(const Settings& settings, const std::string& operand) {
   };
   return {get("transposed"), get("offset"),  get("bytes"),     get("chunk_shift"),
           get("boxes"),      get("sharers"), move("next_box"), move("next_share"),
-          get("inner"),      get("outer"),   get("prefetch")};
+          get("inner"),      get("outer")};
 }
 
 Skew read_skew(const Settings& settings, const char* name) {
@@ -76,7 +76,8 @@ Params read_params(const Settings& settings) {
           get("splits"),
           get("stages"),
           get("stage_bytes"),
-          get("staging_offset"),
+          get("prefetch"),
+          get("stages") * get("stage_bytes"),
           get("staging_buffers"),
           get("barrier_offset"),
           static_cast<Store>(get("store")),

@@ -52,7 +52,6 @@ struct Feed {
   int sharers;        // blocks that need the same tile; each fetches a share for all
   Move next_box, next_share;
   int inner, outer;  // 0 where it is broadcast along that batch dimension, else 1
-  int prefetch;      // stages that L2 is asked for while the previous kernel still runs
 };
 
 enum class Store {
@@ -83,6 +82,7 @@ struct Params {
   int k_steps;    // stages for each tile
   int splits;     // above 1, the outer batch index counts parts that take turns at K's stages
   int stages, stage_bytes;
+  int prefetch;  // stages that L2 is asked for while the previous kernel still runs
   int staging_offset, staging_buffers, barrier_offset;
   Store store;
   int k;

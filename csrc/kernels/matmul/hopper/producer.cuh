@@ -30,7 +30,7 @@ class Producer {
     Place tile = walk_.tile<Shape>(params_, walk_.first);
     if (ptx::elect_one()) {
 #pragma unroll 1
-      for (int step = 0; step < feed_.prefetch; ++step) {
+      for (int step = 0; step < params_.prefetch; ++step) {
         for_each_box(tile, step, [&](int, ptx::Corner at) { ptx::tma_prefetch_to_l2(map_, at); });
       }
     }

@@ -114,15 +114,12 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
     memory = lay_out(product, tiling, card, max(2, k_steps * ceil_div(items, clusters)))
     a = feed(product.a, product, product.m, memory.a_rows, tiling.depth, 64, across)
     b = feed(product.b, product, product.n, tiling.width, tiling.depth, tiling.panel, down)
-    prefetch = min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps)
     settings = {
         **product.settings(tile, _band(product, tiling, one_wave=items == clusters)),
         **{f"a_{name}": value for name, value in a.items()},
         **{f"b_{name}": value for name, value in b.items()},
         "a_offset": 0,
         "b_offset": memory.a_bytes,
-        "a_prefetch": prefetch,
-        "b_prefetch": prefetch,
         "a_skew": skew(product.a),
         "out_skew": skew(product.out),
         "out_map": _out_map(product, tiling.panel),
@@ -138,7 +135,7 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
         "splits": tiling.splits,
         "stages": memory.stages,
         "stage_bytes": memory.stage_bytes,
-        "staging_offset": memory.stages * memory.stage_bytes,
+        "prefetch": min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps),
         "staging_buffers": memory.staging_buffers,
         "barrier_offset": memory.barrier_offset,
         "shared_bytes": memory.barrier_offset + BARRIER_BYTES,
