@@ -1,10 +1,12 @@
 # Each target sets up what it needs in $(VENV). PYTEST_ARGS='-m "not slow"' leaves out the builds.
+# TORCH=2.11 takes that torch, in an environment of its own; without it, pip takes the newest.
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= .venv$(if $(TORCH),/torch-$(TORCH))
+PIN := $(if $(TORCH),"torch==$(TORCH).*")
 BIN := $(VENV)/bin
 TYPED := build/typed
 
-.PHONY: demo test lint clean
+.PHONY: demo test sanitize fuzz stress lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
@@ -12,6 +14,10 @@ demo: $(VENV)/.demo
 # Most of the time goes to compilers. More workers would crowd a small GPU's memory.
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses=4 $(PYTEST_ARGS)
+
+# The long checks on a GPU; see docs/testing.md. ARGS=--help lists their options.
+sanitize fuzz stress: $(VENV)/.test
+	$(BIN)/python tests/trust $@ $(ARGS)
 
 # mypy cannot follow setup.py's mapping of folders, so it reads a copy laid out as installed.
 lint: $(VENV)/.lint
@@ -31,9 +37,9 @@ $(BIN)/pip:
 
 # torch warns at import when NumPy is missing.
 $(VENV)/.demo: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install -e . numpy
+	$(BIN)/pip install -e . numpy $(PIN)
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install -e ".[$*]"
+	$(BIN)/pip install -e ".[$*]" $(PIN)
 	touch $@

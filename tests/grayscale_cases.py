@@ -12,6 +12,19 @@ STANDARDS = {torch.uint8: ["pillow", "opencv"], torch.uint16: ["opencv"], torch.
 _FIXED_POINT = {"pillow": ((19595, 38470, 7471), 16), "opencv": ((9798, 19235, 3735), 15)}
 
 
+#: Each makes an image from a contiguous one of shape (frames, rows, width, 4).
+LAYOUTS = {
+    "interleaved": lambda x: x[..., :3].contiguous(),
+    "rgba": lambda x: x,
+    "rgb cut from rgba": lambda x: x[..., :3],
+    "planar": lambda x: x.movedim(-1, 1).contiguous().movedim(1, -1),
+    "odd crop": lambda x: x[..., :3].contiguous()[:, 1:, 3:-4],
+    "odd planar crop": lambda x: x.movedim(-1, 1).contiguous().movedim(1, -1)[:, 1:, 3:-4],
+    "one plane": lambda x: x[..., :1].contiguous(),
+    "transposed": lambda x: x.transpose(1, 2),
+}
+
+
 def noise(shape, dtype):
     if dtype.is_floating_point:
         return (torch.rand(shape, dtype=torch.float64) * 320 - 32).to(dtype)

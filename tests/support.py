@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GUARD_BYTES = 256
 _GUARD_VALUE = 0xA5
 
@@ -18,7 +18,7 @@ def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     actual = actual.detach().resolve_neg()
     expected = expected.detach().resolve_neg().to(actual.device)
-    bits = _INTEGERS[actual.element_size()]
+    bits = INTEGERS[actual.element_size()]
     differs = actual.view(bits) != expected.view(bits)
     if actual.is_floating_point():
         differs &= ~(actual.isnan() & expected.isnan())

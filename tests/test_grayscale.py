@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from grayscale_cases import DTYPES, noise, oracle, random_case
+from grayscale_cases import DTYPES, LAYOUTS, noise, oracle, random_case
 from support import Guarded, assert_same_bits
 
 import pmpp
@@ -85,17 +85,6 @@ def test_shapes(grayscale, shape, options, expected):
     assert grey.shape == expected
     assert grey.is_contiguous()
     assert_same_bits(grey, oracle(image, **options))
-
-
-LAYOUTS = {
-    "interleaved": lambda x: x[..., :3].contiguous(),
-    "rgba": lambda x: x,
-    "rgb cut from rgba": lambda x: x[..., :3],
-    "planar": lambda x: x.movedim(-1, 1).contiguous().movedim(1, -1),
-    "odd crop": lambda x: x[..., :3].contiguous()[:, 1:, 3:-4],
-    "odd planar crop": lambda x: x.movedim(-1, 1).contiguous().movedim(1, -1)[:, 1:, 3:-4],
-    "transposed": lambda x: x.transpose(1, 2),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

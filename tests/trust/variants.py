@@ -1,0 +1,269 @@
+"""Small cases that between them reach every kernel variant, drawn from the planners' own lists."""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+from unittest import mock
+
+import grayscale_cases
+import torch
+import vadd_cases
+from matmul_support import BFLOAT, FLOAT, HALF
+
+from pmpp.native.plans import matmul as planner
+from pmpp.native.plans.matmul import ampere, tiles
+from pmpp.native.plans.matmul.tiling import SHIFTED, TILINGS
+from trust.calls import cuda_plan, precision_of
+from trust.cases import Case, Layout
+
+#: The dtype, and whether TF32 is allowed, for each operand format.
+FORMATS = {
+    "float16": (HALF, False),
+    "bfloat16": (BFLOAT, False),
+    "split": (FLOAT, False),
+    "tf32": (FLOAT, True),
+}
+
+
+def cases(card):
+    """Every case for a GPU like `card`. They are planned for few multiprocessors."""
+    found = [*_cuda_matmul(card), *_triton_matmul(card)]
+    for backend in "cuda", "triton":
+        found += _covering(_vadd(replace(card, multiprocessors=1), backend))
+        found += _covering(_grayscale(card, backend))
+    return found
+
+
+def triton_config(case):
+    """The config that a Triton case runs."""
+    from pmpp.triton_ops import grayscale, vadd
+
+    if case.forced:
+        return case.forced
+    return {"vadd": vadd, "grayscale": grayscale}[case.op].configs.choose(case.problem(), case.card)
+
+
+def instances(case):
+    """The CUDA kernels that a case launches, each with the settings that pick its code."""
+    names = ("word_bytes", "mixed", "planes", "step", "store")
+    steps = cuda_plan(case).steps
+    return {
+        (step.kernel, *(step.settings[n] for n in names if n in step.settings)) for step in steps
+    }
+
+
+def _covering(offers):
+    """Of pairs of a case and its features, the cases that have a feature that none before had."""
+    seen = set()
+    for case, features in offers:
+        if not seen.issuperset(features):
+            seen.update(features)
+            yield case
+
+
+def _meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _short(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def _vadd(card, backend):
+    pairs = [(dtype, dtype) for dtype in (HALF, torch.int8, FLOAT, torch.float64)]
+    pairs += [(BFLOAT, FLOAT), (torch.int16, torch.int64)]
+    for dtypes, side, name in itertools.product(pairs, (80, 144, 272), vadd_cases.LAYOUTS):
+        tensors = vadd_cases.LAYOUTS[name](lambda *shape: _meta(*shape, dtype=HALF), side)
+        if name == "mixed":  # The pairs see to that.
+            continue
+        inputs = [Layout.of(x)._replace(dtype=d) for x, d in zip(tensors, dtypes, strict=True)]
+        out = Layout.of(_meta(*tensors[0].shape, dtype=dtypes[1]))
+        out = out._replace(offset=inputs[0].offset if name == "misaligned alike" else 0)
+        title = f"{backend} vadd {name} {side} {'+'.join(map(_short, dtypes))}"
+        case = Case(title, "vadd", backend, tuple(inputs), out, {"alpha": 1}, card=card)
+        if backend == "cuda":
+            (step,) = cuda_plan(case).steps
+            shape = step.kernel, step.settings["threads"]
+            yield case, {*instances(case), shape, (name, dtypes)}
+        else:  # Each is a compilation, so only the first dtype takes every layout.
+            yield case, {name, (triton_config(case), dtypes)}
+
+
+def _grayscale(card, backend):
+    dtypes = grayscale_cases.DTYPES
+    pairs = [(dtype, dtype, None) for dtype in dtypes] + [(dtypes[1], dtypes[1], "opencv")]
+    pairs += [(dtypes[0], dtype, None) for dtype in dtypes[1:]]
+    widths = (1104, 2320, 592, 304, 144, 80, 72, 64) if backend == "triton" else (304,)
+    for width, (dtype, out_dtype, standard), name in itertools.product(
+        widths, pairs, grayscale_cases.LAYOUTS
+    ):
+        for rows in 3, 1:
+            image = grayscale_cases.LAYOUTS[name](_meta(2, rows, width, 4, dtype=dtype))
+            if image.numel() == 0:
+                continue
+            image = Layout.of(image if rows > 1 else image[0, 0, :-1])
+            out = Layout.of(_meta(*image.shape[:-1], dtype=out_dtype))
+            title = f"{backend} grayscale {name} {image.shape} {_short(dtype)} {_short(out_dtype)}"
+            options = {"out_dtype": out_dtype, "standard": standard}
+            case = Case(title, "grayscale", backend, (image,), out, options, card=card)
+            if backend == "cuda":
+                yield case, {*instances(case), (name, rows, dtype.itemsize, out_dtype.itemsize)}
+            else:
+                kinds = (name, rows, dtype == FLOAT), (dtype, out_dtype, standard, rows)
+                yield case, {triton_config(case), *kinds}
+
+
+class Scene(NamedTuple):
+    """A kind of product. By default it overhangs one tile each way, and ends inside a stage."""
+
+    #: Of a, b and out: n for row-major, t for transposed, o for an odd offset, and p for rows
+    #: padded to whole vectors.
+    layouts: str = "nnn"
+    epilogue: str = ""
+    #: Gives M, N and K from those of a tile.
+    sizes: object = lambda m, n, k: (m + 8, n + 8, 3 * k + 8)
+    batch: tuple = ()
+
+
+SCENES = {
+    "plain": Scene(),
+    "transposed": Scene("ttn"),
+    "whole chunks": Scene("tnn", sizes=lambda m, n, k: (2 * m, 2 * n, 4 * k)),
+    "few rows": Scene("ntn", "bias", lambda m, n, k: (5, 2 * n + 8, 4 * k), batch=(2,)),
+    "odd": Scene("ppn", "bias silu", lambda m, n, k: (m + 3, n + 5, 3 * k + 7)),
+    "packed": Scene("ooo", "relu", lambda m, n, k: (m + 1, n + 3, 2 * k + 45)),
+    "residual": Scene("ntn", "bias gelu residual in_place"),
+    "fp32 result": Scene("nnn", "bias gelu_tanh residual fp32"),
+    "split K": Scene("nnn", "bias relu split", lambda m, n, k: (m - 3, n + 8, 4 * k + 8)),
+    "skewed out": Scene("nto", "bias", lambda m, n, k: (248, n + 12, 3 * k + 8)),
+    "shifted a": Scene("onn", "", lambda m, n, k: (248, n + 8, 3 * k + 4)),
+    "shifted a, fp32 result": Scene("onn", "fp32", lambda m, n, k: (248, n + 8, 3 * k + 4)),
+    "shifted a, odd": Scene("opn", "", lambda m, n, k: (248, n + 5, 3 * k + 4)),
+    "shifted and skewed": Scene("ntn", "", lambda m, n, k: (1000, 22, k + 7)),
+    "no K": Scene("nnn", "bias", lambda m, n, k: (19, 21, 0)),
+}
+
+
+def _matrix(letter, batch, rows, columns, dtype):
+    if letter == "t":
+        return Layout.of(_meta(*batch, columns, rows, dtype=dtype).mT)
+    pitch = columns + -columns % 8 if letter == "p" else columns
+    layout = Layout.of(_meta(*batch, rows, pitch, dtype=dtype)[..., :columns])
+    return layout._replace(offset=int(letter == "o"))
+
+
+def _matmul(backend, form, name, scene, tile, card, forced):
+    (dtype, tf32), (m, n, k), words = FORMATS[form], scene.sizes(*tile), scene.epilogue.split()
+    out_dtype = FLOAT if "fp32" in words else dtype
+    inputs = (
+        _matrix(scene.layouts[0], scene.batch, m, k, dtype),
+        _matrix(scene.layouts[1], scene.batch, k, n, dtype),
+        Layout.of(_meta(n, dtype=dtype)) if "bias" in words else None,
+        _matrix("n", scene.batch, m, n, dtype) if "residual" in words else None,
+    )
+    out = 3 if "in_place" in words else _matrix(scene.layouts[2], scene.batch, m, n, out_dtype)
+    options = {
+        "activation": next((w for w in words if w in ("relu", "gelu", "gelu_tanh", "silu")), None),
+        "out_dtype": out_dtype,
+        "batch_invariant": "split" not in words,
+    }
+    title = f"{backend} matmul {form} {name} {m}x{n}x{k} {forced}"
+    return Case(title, "matmul", backend, inputs, out, options, "whole", 0, tf32, card, forced)
+
+
+def _may_take(case):
+    """Whether the planner would weigh the case's Hopper tiling, given more K and more blocks."""
+    found = []
+
+    def collect(product, form, card, may_split):
+        roomy = replace(card, multiprocessors=1000)
+        found.extend(tiles.candidates(replace(product, k=1 << 14), form, roomy, may_split))
+        return ampere.Tiling(64)  # Any will do.
+
+    with mock.patch.object(tiles, "choose", collect), precision_of(case):
+        planner.plan(case.problem(), case.card)
+    splits = case.forced.splits
+    return any(
+        each._replace(splits=splits) == case.forced for each in found if each.splits >= splits
+    )
+
+
+def _cuda_matmul(card):
+    tilings = [
+        (form, ampere.Tiling(side)) for form in ("float16", "bfloat16") for side in (64, 128)
+    ]
+    tilings.append(("split", ampere.Tiling(64)))
+    if card.arch == 90:
+        tilings += [(form, tiling) for form in TILINGS for tiling in TILINGS[form]]
+        tilings += [(form, tiling) for form in ("float16", "bfloat16") for tiling in SHIFTED]
+
+    def offers():
+        # Each tiling meets the scenes in its own order, which spreads those that are kept.
+        for turn, (index, (form, tiling)) in itertools.product(
+            range(len(SCENES)), enumerate(tilings)
+        ):
+            name = list(SCENES)[(index + turn) % len(SCENES)]
+            forced = tiling._replace(splits=2) if name == "split K" else tiling
+            if isinstance(tiling, ampere.Tiling):
+                tile, few = (tiling.side, tiling.side, ampere.DEPTH), card
+            else:  # One cluster walks all the tiles, so its ring wraps.
+                sides = tiling.cluster_tile[:: -1 if tiling.transposed else 1]
+                tile, few = (*sides, tiling.depth), replace(card, multiprocessors=tiling.blocks)
+            case = _matmul("cuda", form, name, SCENES[name], tile, few, forced)
+            if isinstance(tiling, ampere.Tiling):
+                if "shifted" not in name and "skewed" not in name:
+                    yield case, {*instances(case), (FORMATS[form][0].itemsize, tiling, name)}
+            elif _may_take(case):
+                (step,) = (each for each in cuda_plan(case).steps if "hopper" in each.kernel)
+                # fp16 and bf16 differ only in arithmetic, so they share the scenes between them.
+                features = {*instances(case), (step.kernel.replace("bfloat", "float"), name)}
+                if step.settings["tile"][0] < step.settings["m"] * step.settings["classes"]:
+                    features.add((form, tiling, step.kernel))
+                yield case, features
+
+    return _covering(offers())
+
+
+def _triton_matmul(card):
+    from pmpp.triton_ops.matmul import configs
+
+    few = replace(card, multiprocessors=1)
+    before_hopper = replace(few, arch=80, shared_memory=min(card.shared_memory, 166_912))
+    short = Scene(sizes=lambda m, n, k: (2 * m + 8, n + 8, 40))
+    # Up to K = 128, fp32 takes plain multiply-adds.
+    long = {name: scene._replace(sizes=_past_128(scene.sizes)) for name, scene in SCENES.items()}
+    kinds = [("float16", name, few) for name in ("plain", "residual", "packed")]
+    kinds += [("bfloat16", "transposed", few), ("tf32", "plain", few), ("tf32", "odd", few)]
+    kinds += [("split", "plain", few), ("split", "packed", few), ("split", "plain", before_hopper)]
+    kinds = [(form, name, long[name], planned) for form, name, planned in kinds]
+    kinds += [
+        ("split", "short", short, few),
+        ("split", "short", short._replace(layouts="oto"), few),
+    ]
+    kinds += [("float16", "short", short, few)]
+    for form, name, scene, planned in kinds:
+        sample = _matmul("triton", form, name, scene, (64, 64, 64), planned, None)
+        with precision_of(sample):
+            found = configs.candidates(
+                sample.problem(), planned, (form, name) != ("float16", "packed")
+            )
+        if (form, name) == ("float16", "short"):  # As `choose` runs small tiles on a short K.
+            found = [replace(c, tma=False) for c in found if c.block_m * c.block_n <= 64 * 64]
+        for config in found:
+            tile = config.block_m, config.block_n, config.block_k
+            yield _matmul("triton", form, name, scene, tile, planned, config)
+    # The launcher decides these by itself.
+    for form, name, sizes in (
+        ("float16", "split K", (13, 24, 8200)),
+        ("split", "split K", (13, 24, 2056)),
+        ("bfloat16", "packed", (257, 259, 1013)),
+        ("bfloat16", "few rows", (5, 72, 520)),
+        ("float16", "fp32 result", (72, 72, 136)),
+        ("float16", "no K", (19, 21, 0)),
+    ):
+        scene = SCENES[name]._replace(sizes=lambda *tile: tile)
+        yield _matmul("triton", form, name, scene, sizes, card, None)
+
+
+def _past_128(sizes):
+    return lambda m, n, k: sizes(m, n, max(k, 64))
