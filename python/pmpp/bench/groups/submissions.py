@@ -1,0 +1,201 @@
+"""The KernelBot files: their time beside the library's, and the CUDA ones' time to build."""
+
+import atexit
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import pmpp
+from pmpp.bench.case import Measurement, compare
+from pmpp.bench.machine import Machine
+from pmpp.bench.targets import BOTH, Group, Speed
+from pmpp.submission.assemble import assemble
+from pmpp.submission.contract import CONTRACTS
+
+Sizes = tuple[int, ...]
+
+
+def _squares(*sides: int) -> list[Sizes]:
+    return [(side, side) for side in sides]
+
+
+def _cubes(*sides: int) -> list[Sizes]:
+    return [(side, side, side) for side in sides]
+
+
+#: KernelBot's tests and then its benchmarks, as (H, W), or (M, N, K) for matmul.
+SIZES = {
+    "vadd": _squares(127, 128, 129, 256, 512, 1024, 2048, 4096, 8192, 16384),
+    "grayscale": _squares(128, 256, 512, 1024, 2048, 4096, 8192, 16384),
+    "matmul": [
+        *_cubes(64, 128, 256),
+        *((32, 512, 32), (64, 1024, 64)),
+        *_cubes(512, 1024, 2048),
+        *((1024, 1536, 1024), (2048, 3072, 2048), (4096, 5120, 4096)),
+    ],
+}
+#: A size at which the host's time shows, and one at which only the GPU's does.
+_TIMED = {
+    "vadd": _squares(1024, 8192),
+    "grayscale": _squares(512, 8192),
+    "matmul": [(128, 128, 128), (4096, 5120, 4096)],
+}
+_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "vadd": torch.add,
+    "grayscale": lambda rgb: (rgb * rgb.new_tensor([0.2989, 0.5870, 0.1140])).sum(-1),
+    "matmul": torch.matmul,
+}
+BUILD_SECONDS = 60
+_LIMIT = f"{BUILD_SECONDS} s"
+
+# Prints the seconds from the file's import to the end of its first call at every size.
+_FIRST_RUN = """
+import runpy, sys, time, torch
+sys.modules["pmpp"] = None
+torch.zeros(1, device="cuda")
+start = time.perf_counter()
+custom_kernel = runpy.run_path({path!r})["custom_kernel"]
+for shapes in {calls!r}:
+    custom_kernel([torch.empty(shape, dtype={dtype}, device="cuda") for shape in shapes])
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def shapes_of(op: str, sizes: Sequence[int]) -> list[Sizes]:
+    """Of the items of `data`."""
+    m, n, *k = sizes
+    inputs: dict[str, list[Sizes]] = {
+        "vadd": [(m, n), (m, n)],
+        "grayscale": [(m, n, 3)],
+        "matmul": [(m, *k), (*k, n)],
+    }
+    return [*inputs[op], (m, n)]
+
+
+@functools.cache
+def _folder() -> str:
+    """For this run's files and builds. It starts empty, so that builds are cold."""
+    folder = tempfile.mkdtemp(prefix="pmpp-submissions-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def _first_runs() -> dict[str, subprocess.CompletedProcess[str]]:
+    """Builds the three CUDA files at once, each in a fresh process. All end before this does."""
+
+    def run(op: str, folder: str) -> subprocess.CompletedProcess[str]:
+        path = Path(folder, f"{op}.py")
+        path.write_text(assemble(op, "cuda"), encoding="utf-8")
+        calls = [shapes_of(op, sizes) for sizes in SIZES[op]]
+        code = _FIRST_RUN.format(path=str(path), calls=calls, dtype=CONTRACTS[op].dtype)
+        environment = {**os.environ, "TORCH_EXTENSIONS_DIR": folder}
+        command = [sys.executable, "-c", code]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    with ThreadPoolExecutor(len(SIZES)) as pool:
+        return dict(zip(SIZES, pool.map(partial(run, folder=_folder()), SIZES), strict=True))
+
+
+def _build_seconds(op: str) -> float:
+    done = _first_runs()[op]
+    if done.returncode:
+        raise RuntimeError(f"the file's first run failed:\n{done.stderr[-4000:]}")
+    return float(done.stdout.split()[-1])
+
+
+@functools.cache
+def _custom_kernel(op: str, backend: str) -> Callable[[Any], torch.Tensor]:
+    if backend == "cuda":
+        _build_seconds(op)
+    names: dict[str, Any] = {"__name__": "submission"}
+    exec(assemble(op, backend), names)
+    return names["custom_kernel"]
+
+
+def _skips(backend: str, machine: Machine, result: Measurement) -> bool:
+    if backend not in machine.backends:
+        result.skipped = f"it runs only on the {backend} back end"
+    return result.skipped is not None
+
+
+@dataclass(frozen=True)
+class BuildCase:
+    name: str
+    op: str
+
+    def measure(self, machine: Machine, result: Measurement) -> None:
+        if not _skips("cuda", machine, result):
+            seconds = {"cuda": _build_seconds(self.op), _LIMIT: BUILD_SECONDS}
+            result.timer, result.seconds = "build", seconds
+
+
+@dataclass(frozen=True)
+class FileCase:
+    op: str
+    backend: str
+    sizes: Sizes
+    timer: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {'x'.join(map(str, self.sizes))}, {self.backend} file"
+
+    def measure(self, machine: Machine, result: Measurement) -> None:
+        if _skips(self.backend, machine, result):
+            return
+        dtype = CONTRACTS[self.op].dtype
+        data = tuple(
+            machine.random(*shape, dtype=dtype) for shape in shapes_of(self.op, self.sizes)
+        )
+        *inputs, out = data
+        expected = _TORCH[self.op](*inputs)
+
+        def check(actual: torch.Tensor) -> None:
+            compare(actual, expected)
+            out.fill_(torch.nan)  # The next contender writes the same tensor.
+
+        with mock.patch.dict(os.environ, TORCH_EXTENSIONS_DIR=_folder()):
+            library = partial(getattr(pmpp, self.op), *inputs, out=out, backend=self.backend)
+            # Naming the back end costs the library host time, so it is spared that if it can be.
+            if "auto" in machine.backends and machine.behind_auto(self.op) == self.backend:
+                library = partial(getattr(pmpp.kernelbot, self.op), data)
+            file = partial(_custom_kernel(self.op, self.backend), data)
+            calls = result.correct({self.backend: file, "library": library}, check)
+        result.timer, result.seconds = self.timer, getattr(machine.timers, self.timer)(calls)
+
+
+GROUPS = [
+    Group(
+        "submission-build",
+        "The CUDA files' first run at all of KernelBot's sizes, the three at once",
+        [BuildCase(f"{op}, cuda file from an empty cache", op) for op in SIZES],
+        [Speed("minimum", 1, _LIMIT, "cuda")],
+    ),
+    *(
+        Group(
+            f"submission-{backend}",
+            "KernelBot files against the library's same back end",
+            [
+                FileCase(op, backend, sizes, timer)
+                for op in _TIMED
+                for sizes, timer in zip(_TIMED[op], ("wall", "cold"), strict=True)
+            ],
+            [Speed("minimum", 1 / 1.03, "library", backend)],
+        )
+        for backend in BOTH
+    ),
+]

@@ -1,0 +1,1 @@
+"""Standalone files for KernelBot: `assemble` writes one, and the modules that it embeds run it."""

@@ -1,0 +1,135 @@
+"""Builds a file's C++ with `load_inline`: a binding, and a library for each kernel that runs.
+
+A matmul kernel takes seconds to compile and a run needs few of them, so each waits until a plan
+names it. It links to the binding, and registers itself there as it is loaded.
+"""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import cpp_extension
+
+from pmpp.native.builder import targets, toolkit
+from pmpp.native.builder.recipe import CXX_FLAGS, HOPPER_FOLDER, NVCC_FLAGS
+from pmpp.submission import cpp_text
+
+
+class Build(NamedTuple):
+    """One call of `load_inline`."""
+
+    label: str
+    cpp: str
+    cuda: str
+    archs: Sequence[int]
+    #: A C++ namespace of the file's own, so that no symbol meets one of an installed pmpp.
+    namespace: str
+    #: The library to link to. The binding has none.
+    binding: str | None
+
+    def library(self) -> Path:
+        digest = hashlib.sha256(repr((self, torch.__version__, sys.version)).encode()).hexdigest()
+        name = f"{self.label}_{digest[:12]}"
+        root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
+        return Path(root, name, f"{name}.so").absolute()
+
+    def load(self) -> Any:
+        _find_tools()
+        folder, rename = self.library().parent, f"-Dpmpp={self.namespace}"
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "guard").open("a") as guard:
+            # The system drops this lock with its holder. torch's own outlives a killed build,
+            # and would be waited on for ever.
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            (folder / "lock").unlink(missing_ok=True)
+            return cpp_extension.load_inline(
+                folder.name,
+                cpp_sources=self.cpp,
+                cuda_sources=self.cuda,
+                extra_cflags=[*CXX_FLAGS, rename],
+                extra_cuda_cflags=[*NVCC_FLAGS, rename, *map(targets.gencode, self.archs)],
+                extra_ldflags=[shlex.quote(self.binding)] if self.binding else [],
+                build_directory=str(folder),
+                with_cuda=True,
+                is_python_module=self.binding is None,
+                no_implicit_headers=True,
+            )
+
+
+class Extension:
+    """`kernels` gives, by a kernel's name, the path in `files` of the source that registers it."""
+
+    def __init__(self, namespace: str, files: Mapping[str, str], kernels: Mapping[str, str]):
+        self._namespace, self._files, self._kernels = namespace, files, kernels
+        self._loaded: set[str] = set()
+        self._lock = threading.Lock()
+
+    def load_binding(self) -> Any:
+        return self.binding().load()
+
+    def load_kernels(self, names: Iterable[str]) -> None:
+        with self._lock:
+            needed = [name for name in dict.fromkeys(names) if name not in self._loaded]
+            batch = [*needed, *self._companions(needed)]
+            flags = sys.getdlopenflags()
+            try:
+                with ThreadPoolExecutor(_cores()) as pool:
+                    list(pool.map(Build.load, map(self.kernel, batch)))
+            finally:
+                sys.setdlopenflags(flags)  # torch changes them for a load, heedless of threads.
+            self._loaded.update(batch)
+
+    def binding(self) -> Build:
+        """All the sources that register no kernel."""
+        shared = [path for path in self._files if path not in self._kernels.values()]
+        cpp = [path for path in shared if path.endswith(".cpp")]
+        cuda = [path for path in shared if path.endswith(".cu") and _archs(path)]
+        host, device = cpp_text.joined(cpp, self._files), cpp_text.joined(cuda, self._files)
+        return Build("pmpp_binding", host, device, _archs(*cuda), self._namespace, None)
+
+    def kernel(self, name: str) -> Build:
+        path = self._kernels[name]
+        source = cpp_text.only(name, cpp_text.joined([path], self._files))
+        binding = str(self.binding().library())
+        return Build(f"pmpp_{name}", "", source, _archs(path), self._namespace, binding)
+
+    def _companions(self, needed: Sequence[str]) -> list[str]:
+        """Hopper kernels for the cores that would idle while a needed one compiles."""
+
+        def is_pending(name: str) -> bool:
+            return HOPPER_FOLDER in self._kernels[name] and not self.kernel(name).library().exists()
+
+        if not any(map(is_pending, needed)):
+            return []
+        others = [name for name in self._kernels if name not in needed and is_pending(name)]
+        return others[: max(_cores() - len(needed), 0)]
+
+
+def _archs(*paths: str) -> list[int]:
+    """Those of the cards at hand that the sources can be compiled for."""
+    hopper_only = any(HOPPER_FOLDER in path for path in paths)
+    return [arch for arch in targets.for_first_use() if arch == targets.HOPPER or not hopper_only]
+
+
+def _cores() -> int:
+    jobs = os.environ.get("MAX_JOBS", "")
+    return max(int(jobs), 1) if jobs.isdecimal() else len(os.sched_getaffinity(0))
+
+
+def _find_tools() -> None:
+    """torch misses the ninja of an inactive environment, and is misled by a wrapper nvcc."""
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    home = cpp_extension.CUDA_HOME
+    if not home or not Path(home, "include", "cuda_runtime_api.h").exists():
+        cpp_extension.CUDA_HOME = str(toolkit.find().home)

@@ -1,0 +1,43 @@
+"""`custom_kernel` for the CUDA back end. Python checks and plans; a known call stays in C++."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pmpp.native.plan import Plan
+from pmpp.problems.card import card_of
+from pmpp.submission.contract import Contract
+from pmpp.submission.extension import Extension
+
+Data = Sequence[torch.Tensor]
+
+
+def serve(
+    contract: Contract,
+    describe: Callable[..., Any],
+    planner: Callable[..., Plan],
+    extension: Extension,
+) -> Callable[[Data], torch.Tensor]:
+    # Built now, since KernelBot runs the file once before its time limits start.
+    binding = extension.load_binding()
+    run = binding.run
+
+    def prepare_and_run(data: Data) -> None:
+        contract.check(data)
+        out, plan = data[-1], Plan([])
+        if out.numel():
+            problem = describe(*contract.arguments(data), **contract.options)
+            plan = planner(problem, card_of(out.device))
+        extension.load_kernels([step.kernel for step in plan.steps])
+        # The op's optional tensors come after `data`'s, and are absent.
+        used = [buffer.name for step in plan.steps for buffer in step.buffers]
+        names = " ".join(dict.fromkeys([*contract.shapes, *used]))
+        binding.prepare_and_run(data, names, plan.text(out.shape, out.stride(), out.dtype))
+
+    def custom_kernel(data: Data) -> torch.Tensor:
+        if not run(data):
+            prepare_and_run(data)
+        return data[-1]
+
+    return custom_kernel
