@@ -23,7 +23,7 @@ sanitize fuzz stress: $(VENV)/.test
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \
+	find csrc python -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
 	rm -rf $(TYPED) && mkdir -p $(TYPED)
 	cp -r python/pmpp $(TYPED) && cp -r csrc triton_ops $(TYPED)/pmpp
