@@ -23,6 +23,9 @@ class Config:
     #: Lanes in a program. A lane converts the pixels that one load of each channel holds.
     block: int
     warps: int
+    #: One of `hints.HINTS` each, for loads and for stores.
+    loads: str = ""
+    stores: str = ""
 
 
 def widest_load(problem: GrayscaleProblem) -> int:

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from pmpp.triton_ops.hints import modifier, policy
+
 #: Pixels at each end of a misaligned row that stay off the vector path, whose whole-word loads
 #: reach up to four bytes past the pixels they serve.
 MARGIN = tl.constexpr(4)
@@ -19,6 +21,18 @@ def _follow_earlier_kernels(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def _read(addresses, mask, LOADS: tl.constexpr):
+    return tl.load(addresses, mask, cache_modifier=modifier(LOADS), eviction_policy=policy(LOADS))
+
+
+@triton.jit
+def _write(addresses, values, mask, STORES: tl.constexpr):
+    tl.store(
+        addresses, values, mask, cache_modifier=modifier(STORES), eviction_policy=policy(STORES)
+    )
 
 
 @triton.jit
@@ -60,10 +74,17 @@ def _grey(colours, weights, BGR: tl.constexpr, FLOOR_BIAS: tl.constexpr, OUT: tl
 
 
 @triton.jit
-def _load_pixels(pixels, mask, channel_stride, COLOURS: tl.constexpr, PRECISION: tl.constexpr):
+def _load_pixels(
+    pixels,
+    mask,
+    channel_stride,
+    COLOURS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    LOADS: tl.constexpr,
+):
     colours = ()
     for _ in tl.static_range(COLOURS):
-        colours += (tl.load(pixels, mask).to(PRECISION),)
+        colours += (_read(pixels, mask, LOADS).to(PRECISION),)
         pixels += channel_stride
     return colours
 
@@ -91,7 +112,15 @@ def _join(columns, FIRST: tl.constexpr, EVERY: tl.constexpr):
 
 
 @triton.jit
-def _load_words(start, lanes, mask, STEP: tl.constexpr, WORDS: tl.constexpr, SHIFTED: tl.constexpr):
+def _load_words(
+    start,
+    lanes,
+    mask,
+    STEP: tl.constexpr,
+    WORDS: tl.constexpr,
+    SHIFTED: tl.constexpr,
+    LOADS: tl.constexpr,
+):
     """For each lane, its `STEP * WORDS` consecutive 32-bit words from `start` on, as a tuple."""
     if SHIFTED:
         skew = start.to(tl.int64).to(tl.int32) & 3
@@ -101,10 +130,10 @@ def _load_words(start, lanes, mask, STEP: tl.constexpr, WORDS: tl.constexpr, SHI
     words = ()
     for vector in tl.static_range(STEP + SHIFTED):
         if WORDS == 1:
-            words += (tl.load(first + vector, mask),)
+            words += (_read(first + vector, mask, LOADS),)
         else:
             offsets = vector * WORDS + tl.arange(0, WORDS)
-            words += _columns(tl.load(first[:, None] + offsets[None, :], mask[:, None]))
+            words += _columns(_read(first[:, None] + offsets[None, :], mask[:, None], LOADS))
     if SHIFTED:
         shifted = ()
         for i in tl.static_range(STEP):
@@ -159,6 +188,8 @@ def rows_kernel(
     TAIL: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
+    LOADS: tl.constexpr,
+    STORES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Each program converts a chunk of one row: `BLOCK` lanes of `WORDS` words to a channel.
@@ -193,13 +224,15 @@ def rows_kernel(
     planes = ()
     start = image + column * STEP
     for _ in tl.static_range(PLANES):
-        planes += (_load_words(start, lanes, mask, STEP, WORDS, SHIFTED),)
+        planes += (_load_words(start, lanes, mask, STEP, WORDS, SHIFTED, LOADS),)
         start += channel_stride
     if TAIL is not None:
         edge = tl.arange(0, EDGE_LANES).to(tl.int64)
         edge = tl.where(edge < head, edge, edge + groups * PIXELS)
         on_edge = (edge < width) & (chunk == 0)
-        loose = _load_pixels(image + edge * STEP, on_edge, channel_stride, COLOURS, tl.float32)
+        loose = _load_pixels(
+            image + edge * STEP, on_edge, channel_stride, COLOURS, tl.float32, LOADS
+        )
 
     greys = ()
     for pixel in tl.static_range(PIXELS):
@@ -212,12 +245,12 @@ def rows_kernel(
         greys += (_grey(colours, weights, BGR, FLOOR_BIAS, OUT),)
     target = tl.multiple_of(out + column, PIXELS * OUT_BYTES) + lanes * PIXELS
     if PIXELS == 1:
-        tl.store(target, greys[0], mask)
+        _write(target, greys[0], mask, STORES)
     else:
         block = _join(greys, 0, 1).reshape(BLOCK, PIXELS)
-        tl.store(target[:, None] + tl.arange(0, PIXELS)[None, :], block, mask[:, None])
+        _write(target[:, None] + tl.arange(0, PIXELS)[None, :], block, mask[:, None], STORES)
     if TAIL is not None:
-        tl.store(out + edge, _grey(loose, weights, BGR, FLOOR_BIAS, OUT), on_edge)
+        _write(out + edge, _grey(loose, weights, BGR, FLOOR_BIAS, OUT), on_edge, STORES)
 
 
 @triton.jit(
@@ -241,6 +274,8 @@ def strided_kernel(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
     BLOCK: tl.constexpr,
+    LOADS: tl.constexpr,
+    STORES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Each lane converts one pixel. The tuples have an entry for each axis, the fastest first."""
@@ -257,5 +292,5 @@ def strided_kernel(
         out += position * out_strides[axis]
 
     _follow_earlier_kernels(OVERLAP)
-    colours = _load_pixels(image, mask, channel_stride, COLOURS, PRECISION)
-    tl.store(out, _grey(colours, weights, BGR, FLOOR_BIAS, out.dtype.element_ty), mask)
+    colours = _load_pixels(image, mask, channel_stride, COLOURS, PRECISION, LOADS)
+    _write(out, _grey(colours, weights, BGR, FLOOR_BIAS, out.dtype.element_ty), mask, STORES)

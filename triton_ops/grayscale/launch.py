@@ -13,6 +13,7 @@ from pmpp.problems.geometry import ceil_div
 from pmpp.problems.grayscale import GrayscaleProblem, Rows
 from pmpp.triton_ops.grayscale.configs import Config, choose, is_aligned, lane_pixels, widest_load
 from pmpp.triton_ops.grayscale.kernels import MARGIN, rows_kernel, strided_kernel
+from pmpp.triton_ops.hints import HINTS
 
 
 def prepare(
@@ -37,6 +38,8 @@ def prepare(
         "BGR": problem.bgr,
         "FLOOR_BIAS": recipe.floor_bias,
         "BLOCK": config.block,
+        "LOADS": HINTS.index(config.loads),
+        "STORES": HINTS.index(config.stores),
         "OVERLAP": overlap,
         "num_warps": config.warps,
         "launch_pdl": overlap,

@@ -30,6 +30,9 @@ class Config:
     overlap: bool = True
     #: Whether to use TMA where the card and the operands allow it.
     tma: bool = True
+    #: One of `hints.HINTS` each, for the loads and stores that TMA does not do.
+    loads: str = ""
+    stores: str = ""
 
 
 #: Up to this K, a chain of fp32 FMAs is at least as accurate as tensor cores, which truncate.
@@ -127,27 +130,31 @@ def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> t
 
     `vectorized` says whether both operands can be read 16 bytes at a time.
     """
-    method, fitted = method_of(problem), []
-    for config in _SPLIT_CONFIGS[split_block_k(card)] if method == "split" else _CONFIGS[method]:
-        if not vectorized:
-            if config.block_m * config.block_n > _SCALAR_MAX_AREA:
-                continue
-            block_k = min(config.block_k, _SCALAR_BLOCK_K)
-            config = replace(config, block_k=block_k, residents=_SCALAR_RESIDENTS)
-        if card.arch // 10 != 9:
-            if config.block_m * config.block_n > _PORTABLE_MAX_AREA:
-                continue
-            # Overlapping takes registers or tensor memory, and is tuned only for Hopper.
-            config = replace(config, overlap=False)
-        variants = (
-            replace(config, stages=stages, store_n=store_n)
-            for stages in range(config.stages, 1, -1)
-            for store_n in (config.store_n, 64, 32)
-        )
-        fitting = (x for x in variants if shared_memory(problem, card, x) <= card.shared_memory)
-        if deepest := next(fitting, None):
-            fitted.append(deepest)
-    return tuple(fitted)
+    method = method_of(problem)
+    configs = _SPLIT_CONFIGS[split_block_k(card)] if method == "split" else _CONFIGS[method]
+    return tuple(filter(None, (fitted(problem, card, each, vectorized) for each in configs)))
+
+
+def fitted(problem: MatmulProblem, card: Card, config: Config, vectorized: bool) -> Config | None:
+    """`config`, cut down to what the card holds, or None if it cannot hold that tile."""
+    if not vectorized:
+        if config.block_m * config.block_n > _SCALAR_MAX_AREA:
+            return None
+        block_k = min(config.block_k, _SCALAR_BLOCK_K)
+        config = replace(config, block_k=block_k, residents=_SCALAR_RESIDENTS)
+    if card.arch // 10 != 9:
+        if config.block_m * config.block_n > _PORTABLE_MAX_AREA:
+            return None
+        # Overlapping takes registers or tensor memory, and is tuned only for Hopper.
+        config = replace(config, overlap=False)
+    variants = (
+        replace(config, stages=stages, store_n=store_n)
+        for stages in range(config.stages, 1, -1)
+        for store_n in (config.store_n, 64, 32)
+    )
+    return next(
+        (x for x in variants if shared_memory(problem, card, x) <= card.shared_memory), None
+    )
 
 
 def tile_count(problem: MatmulProblem, config: Config) -> int:
@@ -170,10 +177,10 @@ def choose(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple
         options.append((config, whole))
         if splits > 1 and not problem.batch_invariant:
             options.append((config, round_up(ceil_div(whole, splits), _SPAN_STEP)))
-    return min(options, key=lambda option: _cost(problem, card, *option))
+    return min(options, key=lambda option: modelled_time(problem, card, *option))
 
 
-def _cost(problem: MatmulProblem, card: Card, config: Config, span: int) -> float:
+def modelled_time(problem: MatmulProblem, card: Card, config: Config, span: int) -> float:
     """Time on the busiest multiprocessor, in multiply-adds."""
     splits = max(ceil_div(problem.k, span), 1)
     waves = ceil_div(tile_count(problem, config) * splits, card.multiprocessors)

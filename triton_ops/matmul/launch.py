@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,6 +47,29 @@ class _Launch:
             self._compiled = compiled[self._grid]
 
 
+class Route(NamedTuple):
+    """What is settled for a problem before any config is, and the default config."""
+
+    #: As the product reads them, which is after any packing.
+    a: Operand
+    b: Operand
+    out: Operand
+    default: Config
+    #: The length of K that one program sums.
+    span: int
+
+
+def route(problem: MatmulProblem, card: Card) -> Route:
+    a, b = _sources(problem)
+    a = _as_read(problem, card, a, reuse=problem.n, k_runs_down=False)
+    b = _as_read(problem, card, b, reuse=problem.m, k_runs_down=True)
+    has_vectors = a.has_vectors and b.has_vectors
+    default, span = choose(problem, card, vectorized=has_vectors or takes_tma(card, a, b))
+    if method_of(problem) == "half" and not has_vectors:
+        default = replace(default, tma=True)  # Pointers beat TMA only if they load vectors.
+    return Route(a, b, Operand.of(problem.out, problem.m, problem.n, problem.batch), default, span)
+
+
 def prepare(
     problem: MatmulProblem, card: Card, config: Config | None = None
 ) -> Callable[..., None]:
@@ -60,20 +83,13 @@ def prepare(
     if config and method_of(problem) == "split" and config.block_k != block_k:
         raise ValueError(f"pmpp.matmul: fp32 needs block_k={block_k}, not {config.block_k}")
 
-    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
-    a, b = Operand.of(problem.a, m, k, batch), Operand.of(problem.b, k, n, batch)
-    out = Operand.of(problem.out, m, n, batch)
-    a, pack_a = _prepare_packing(problem, card, a, reuse=n, k_runs_down=False)
-    b, pack_b = _prepare_packing(problem, card, b, reuse=m, k_runs_down=True)
-
-    has_vectors = a.has_vectors and b.has_vectors
-    default, span = choose(problem, card, vectorized=has_vectors or _takes_tma(card, a, b))
-    if method_of(problem) == "half" and not has_vectors:
-        default = replace(default, tma=True)  # Pointers beat TMA only if they load vectors.
+    sources, (a, b, out, default, span) = _sources(problem), route(problem, card)
+    pack_a = _prepare_packing(problem, card, sources[0], a)
+    pack_b = _prepare_packing(problem, card, sources[1], b)
     config = config or default
-    splits = ceil_div(k, span)
+    splits = ceil_div(problem.k, span)
     if splits <= 1:
-        multiply = _prepare_product(problem, card, config, a, b, out, span=max(k, 1))
+        multiply = _prepare_product(problem, card, config, a, b, out, span=max(problem.k, 1))
     else:
         partials = out.scratch(torch.float32, splits, transposed=False)
         plain = replace(problem, bias=None, residual=None, activation=None)
@@ -99,26 +115,38 @@ def prepare(
     return launch
 
 
-def _takes_tma(card: Card, *operands: Operand) -> bool:
+def takes_tma(card: Card, *operands: Operand) -> bool:
     return card.arch >= 90 and all(operand.fits_tma for operand in operands)
 
 
-def _prepare_packing(
+def _sources(problem: MatmulProblem) -> tuple[Operand, Operand]:
+    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
+    return Operand.of(problem.a, m, k, batch), Operand.of(problem.b, k, n, batch)
+
+
+def _as_read(
     problem: MatmulProblem, card: Card, source: Operand, reuse: int, k_runs_down: bool
-) -> tuple[Operand, Callable[[torch.Tensor], torch.Tensor]]:
-    """The operand as the product reads it, and the function that gives its tensor."""
+) -> Operand:
+    """`source`, or the packed copy that the product reads in its place."""
     method = method_of(problem)
     work = problem.m * problem.n * problem.k * math.prod(problem.batch)
-    is_slow = not (source.has_vectors or _takes_tma(card, source))
+    is_slow = not (source.has_vectors or takes_tma(card, source))
     if method == "split":
-        target = source.scratch(torch.bfloat16, 3, source.transposed)
-    elif method == "tf32":
+        return source.scratch(torch.bfloat16, 3, source.transposed)
+    if method == "tf32":
         # Tensor cores read 32-bit operands only along K.
-        target = source.scratch(torch.float32, 1, transposed=k_runs_down)
-    elif method == "half" and is_slow and work >= _PACK_MIN_WORK and reuse >= _PACK_MIN_REUSE:
-        target = source.scratch(source.layout.dtype, 1, source.transposed)
-    else:
-        return source, lambda tensor: tensor
+        return source.scratch(torch.float32, 1, transposed=k_runs_down)
+    if method == "half" and is_slow and work >= _PACK_MIN_WORK and reuse >= _PACK_MIN_REUSE:
+        return source.scratch(source.layout.dtype, 1, source.transposed)
+    return source
+
+
+def _prepare_packing(
+    problem: MatmulProblem, card: Card, source: Operand, target: Operand
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The function from `source`'s tensor to `target`'s."""
+    if target == source:
+        return lambda tensor: tensor
 
     rows, columns = _PACK_TILE[::-1] if target.transposed else _PACK_TILE
     width = source.rows if target.transposed else source.columns
@@ -135,7 +163,7 @@ def _prepare_packing(
         sizes=tiles.hide(source.rows, source.columns, *batch),
         SOURCE=source.access(),
         TARGET=target.access(),
-        METHOD=method,
+        METHOD=method_of(problem),
         ROWS=rows,
         COLUMNS=columns,
         WIDE=source.is_wide or target.is_wide,
@@ -147,7 +175,7 @@ def _prepare_packing(
         kernel(tensor, packed)
         return packed
 
-    return target, pack
+    return pack
 
 
 def _epilogue_arguments(problem: MatmulProblem, *others: Operand) -> dict[str, Any]:
@@ -175,7 +203,7 @@ def _prepare_product(
     span: int,
 ) -> Callable[..., None]:
     """Each plane of `out` gets the product over `span` of K."""
-    loads = config.tma and _takes_tma(card, a, b)
+    loads = config.tma and takes_tma(card, a, b)
     stores = loads and out.fits_tma and out.has_vectors
     side_n = config.block_n // 3 if config.block_n % 3 == 0 else 0
     main_n = config.block_n - side_n
@@ -193,9 +221,9 @@ def _prepare_product(
         sizes=tiles.hide(
             problem.m, problem.n, problem.k, out.planes, blocks, works, *problem.batch
         ),
-        A=a.access(loads),
-        B=b.access(loads),
-        OUT=out.access(stores),
+        A=a.access(loads, config.loads),
+        B=b.access(loads, config.loads),
+        OUT=out.access(stores, config.stores),
         METHOD=method_of(problem),
         BLOCK_M=config.block_m,
         MAIN_N=main_n,

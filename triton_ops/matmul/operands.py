@@ -9,6 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pmpp.problems.geometry import VECTOR_BYTES, round_up
 from pmpp.problems.matmul import Matrices
+from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.matmul import tiles
 
 #: Leaves room below 2^31 for a tile, or a split of K, that hangs over the edge.
@@ -106,12 +107,14 @@ class Operand:
         in_range = min(height, width) > 0 and max(height, width, layers) < INT32_LIMIT
         return self._is_aligned and in_range and (slow >= width or height == 1)
 
-    def access(self, tma: bool = False) -> int:
-        """The flags of `tiles`."""
+    def access(self, tma: bool = False, hint: str = "") -> int:
+        """The flags of `tiles`. TMA takes no `hint`."""
         if tma or self.has_vectors:
             how = tiles.TMA.value if tma else tiles.VECTORS.value
         else:
             how = tiles.CONTIGUOUS.value if self._strides[1] == 1 else 0
+        if not tma:
+            how |= tiles.HINT_UNIT.value * HINTS.index(hint)
         return how | (tiles.TRANSPOSED.value if self.transposed else 0)
 
     def strides(self, tma: bool = False) -> tuple[int, ...]:

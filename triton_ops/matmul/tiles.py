@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from pmpp.triton_ops.hints import modifier, policy
+
 #: The base is a TMA descriptor, and plane and batch strides count steps of its first axis.
 TMA = tl.constexpr(1)
 #: The fast axis is contiguous and made of whole, aligned 16-byte vectors.
@@ -19,6 +21,8 @@ CONTIGUOUS = tl.constexpr(4)
 TRANSPOSED = tl.constexpr(8)
 #: All rows are the same one.
 ONE_ROW = tl.constexpr(16)
+#: Times an index into `hints.HINTS`, it is the hint for an access through pointers.
+HINT_UNIT = tl.constexpr(32)
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 #: The interpreter runs plain functions as they are, and much faster than jitted ones.
@@ -129,7 +133,10 @@ def load_tile(
         pointers, mask = _addresses(
             base, strides, offset, corner, extent, HEIGHT, COLUMNS, ACCESS, WIDE
         )
-        tile = tl.load(pointers, mask, other=0.0)
+        HINT: tl.constexpr = ACCESS // HINT_UNIT
+        tile = tl.load(
+            pointers, mask, other=0.0, cache_modifier=modifier(HINT), eviction_policy=policy(HINT)
+        )
     if TRANSPOSED & ACCESS:
         tile = tl.trans(tile)
     return tile
@@ -157,4 +164,5 @@ def store_tile(
         pointers, mask = _addresses(
             base, strides, offset, corner, extent, ROWS, COLUMNS, ACCESS, WIDE
         )
-        tl.store(pointers, tile, mask)
+        HINT: tl.constexpr = ACCESS // HINT_UNIT
+        tl.store(pointers, tile, mask, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))

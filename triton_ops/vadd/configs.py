@@ -20,6 +20,9 @@ class Config:
     prefetch: bool = False
     #: Without vectors, a warp's accesses are consecutive elements, which suits misaligned inputs.
     vectors: bool = True
+    #: One of `hints.HINTS` each, for loads and for stores.
+    loads: str = ""
+    stores: str = ""
 
 
 def choose(problem: VaddProblem, card: Card) -> Config:

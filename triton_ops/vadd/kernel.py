@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from pmpp.triton_ops.hints import modifier, policy
+
 # How a block of an operand lies in memory.
 STRIDED = tl.constexpr(0)
 ROWS = tl.constexpr(1)  # Contiguous along x.
@@ -66,7 +68,10 @@ def _load(data, x, y, x_mask, y_mask, strides, host_bits, FORM: tl.constexpr, DT
         return _scalar(host_bits, DTYPE)
     else:
         addresses = _addresses(data, x, y, strides, FORM[0], FORM[1])
-        value = tl.load(addresses, y_mask if FORM[0] == BROADCAST else x_mask & y_mask)
+        mask = y_mask if FORM[0] == BROADCAST else x_mask & y_mask
+        value = tl.load(
+            addresses, mask, cache_modifier=modifier(FORM[3]), eviction_policy=policy(FORM[3])
+        )
         if FORM[2]:
             value = _negate(value)
         return _widen(_cast(value, DTYPE))
@@ -88,7 +93,9 @@ def _add_block(data, x, y, x_mask, y_mask, strides, bits, FORMS: tl.constexpr, D
     if FORMS[0][2]:
         total = _negate(total)
     addresses = _addresses(data[0], x, y, strides[0], FORMS[0][0], FORMS[0][1])
-    tl.store(addresses, total, x_mask & y_mask)
+    mask = x_mask & y_mask
+    HINT: tl.constexpr = FORMS[0][3]
+    tl.store(addresses, total, mask, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))
 
 
 @triton.jit
@@ -134,8 +141,8 @@ def vadd_kernel(
     """x is out's fastest axis, and y another. Their sizes are multiples of `GRAIN`.
 
     `out_x` to `b_y` are strides, and `outer` has a size and three strides for each further axis.
-    `FORMS` has a (layout, alignment, negated) for each operand. `FLAT` means that there is only x.
-    `RAGGED` rows start `lead` elements into their first block, or end inside a vector.
+    `FORMS` has a (layout, alignment, negated, hint) for each operand. `FLAT` means that there is
+    only x. `RAGGED` rows start `lead` elements into their first block, or end inside a vector.
     """
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()

@@ -16,6 +16,7 @@ from pmpp.problems.vadd import (
     scalar_bits,
     tile_shape,
 )
+from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.vadd.configs import Config, choose
 from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel
 
@@ -59,6 +60,7 @@ def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[...,
     blocks = ceil_div(x.size + lead, block[0]) * ceil_div(y.size, block[1])
     overlap = card.arch >= 90 and not triton.knobs.runtime.interpret
     dense = down is None and x.strides == (1, 1, 1) and not ragged
+    hints = [*map(HINTS.index, (config.stores, config.loads, config.loads))]
     launch = vadd_kernel[(blocks * math.prod(axis.size for axis in outer),)]
     arguments = (
         x.size // grain[0],
@@ -66,7 +68,7 @@ def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[...,
         lead,
         *(axis.strides[operand] for operand in range(3) for axis in (x, y)),
         tuple(number for axis in outer for number in (axis.size, *axis.strides)),
-        tl.constexpr(tuple(_form(problem, operand, lead, vectors) for operand in range(3))),
+        tl.constexpr(tuple((*_form(problem, i, lead, vectors), hints[i]) for i in range(3))),
         getattr(tl, str(problem.dtype).removeprefix("torch.").replace("bool", "int1")),
         tl.constexpr(block),
         tl.constexpr(grain),

@@ -134,7 +134,8 @@ class Kernels:
                 entries[key, contacts] = launch
             if len(self._launches) + len(entries) > launches.CAPACITY:
                 self._launches.clear()
-            self._launches.update(entries)
+            if launch.is_final:
+                self._launches.update(entries)
             launch(args, kwargs, target)
         return target
 

@@ -1,7 +1,5 @@
 """Triton launches, prepared once for each signature of a call."""
 
-import functools
-import importlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,6 @@ from typing import Any
 import torch
 
 from pmpp.ops.spec import Result
-from pmpp.problems.card import card_of
 from pmpp.problems.geometry import VECTOR_BYTES
 from pmpp.registration import context
 from pmpp.registration.call import Call
@@ -55,13 +52,19 @@ class Launch:
     #: Bytes spanned by each tensor argument, and by `out`.
     spans: tuple[int, ...]
     out_span: int
+    #: False if a later call should prepare again, because a capture has put off tuning.
+    is_final: bool
 
     @staticmethod
     def prepare(call: Call, result: Result, out: torch.Tensor) -> "Launch":
-        module = importlib.import_module(f"pmpp.triton_ops.{call.op.name}")
-        prepare = functools.partial(module.prepare, call.describe(out), card_of(result.device))
-        spans = tuple(0 if t is None else span(t) for t in call.tensors.values())
-        return Launch(result, _on_device(result.device, prepare), call.options, spans, span(out))
+        from pmpp.tuning.policy import kernel_for
+
+        inputs, options = [*call.tensors.values()], call.options
+        kernel, is_final = _on_device(
+            result.device, kernel_for, call.op.name, call.describe(out), out, inputs, options
+        )
+        spans = tuple(0 if t is None else span(t) for t in inputs)
+        return Launch(result, kernel, options, spans, span(out), is_final)
 
     def contacts(self, args: Sequence[torch.Tensor | None], out: torch.Tensor) -> Hashable:
         """The position and distance of each input whose span meets `out`'s; usually none."""

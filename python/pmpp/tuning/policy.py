@@ -1,0 +1,153 @@
+"""Which config a call gets: the default, a saved one, or one that is searched for now."""
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from pmpp.problems.card import Card, card_of
+from pmpp.tuning import timers
+from pmpp.tuning.scratch import Scratch
+from pmpp.tuning.search import Search
+from pmpp.tuning.space import Config, Kernel, admitted, prepare, space_of
+from pmpp.tuning.table import Entries, Table, Unusable
+
+#: Each table as it was first read, with what this process has tuned or given up on since.
+_known: dict[Table, Entries] = {}
+_reported: set[str] = set()
+_reading = threading.RLock()
+# One search at a time, or each would spoil the other's timings.
+_searching = threading.Lock()
+
+
+def setting() -> bool | None:
+    """PMPP_AUTOTUNE: True tunes new buckets, False ignores tables, and None only reads them."""
+    value = os.environ.get("PMPP_AUTOTUNE", "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"pmpp: PMPP_AUTOTUNE is {value!r}; it must be 0, 1 or unset")
+    return value == "1" if value else None
+
+
+def kernel_for(
+    op: str,
+    problem: object,
+    out: torch.Tensor,
+    inputs: Sequence[torch.Tensor | None],
+    options: Mapping[str, Any],
+) -> tuple[Kernel, bool]:
+    """A call's kernel, and whether to keep it: not if a capture has put off its tuning."""
+    tunes, device = setting(), out.device
+    card = card_of(device)
+    default = prepare(op, problem, card)  # Refuses what no config can serve.
+    if tunes is False:
+        return default, True
+    table = Table.of(device)
+    entries = _entries(table)
+    bucket = space_of(op).bucket(problem, card) if tunes or entries else None
+    if bucket is None:
+        return default, True
+    if tunes and (op, bucket) not in entries and _can_time():
+        if _is_capturing(device):
+            return default, False
+        with _searching:
+            if (op, bucket) not in entries:
+                scratch = partial(Scratch, out, inputs, options, device)
+                entries[op, bucket] = _tune(table, op, bucket, problem, card, scratch)
+    config = entries.get((op, bucket))
+    if config is None or not admitted(op, problem, card, [config]):
+        return default, True
+    return _with_fallback(prepare(op, problem, card, config), default, table), True
+
+
+def summary() -> str:
+    """One line on the table that the Triton back end would use on the current card."""
+    try:
+        tunes = setting()
+    except ValueError as error:
+        return str(error).removeprefix("pmpp: ")
+    if tunes is False:
+        return "default configs, since PMPP_AUTOTUNE is 0"
+    try:
+        table = Table.of(torch.device("cuda", torch.cuda.current_device()))
+    except (ImportError, RuntimeError, AssertionError):  # The last is torch's for a CPU build.
+        return "no table, since that needs a GPU and Triton"
+    later = "new buckets are tuned at first use" if tunes else "`pmpp tune` makes one"
+    try:
+        entries = table.read()
+    except Unusable as error:
+        return f"default configs; {table.path} is ignored, since {error}"
+    if not entries:
+        return f"default configs, since this card and Triton have no table; {later}"
+    faster = sum(config is not None for config in entries.values())
+    line = f"{table.path}, with a faster config for {faster} of {len(entries)} buckets"
+    return f"{line}; {later}" if tunes else line
+
+
+def _entries(table: Table) -> Entries:
+    with _reading:
+        if table not in _known:
+            _known[table] = {}
+            try:
+                _known[table].update(table.read())
+            except Unusable as error:
+                _warn(f"ignoring the tuning table {table.path}, since {error}")
+        return _known[table]
+
+
+def _can_time() -> bool:
+    from triton import knobs
+
+    return not knobs.runtime.interpret
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _tune(
+    table: Table, op: str, bucket: str, problem: object, card: Card, scratch: Callable[[], Scratch]
+) -> Config:
+    with contextlib.suppress(Unusable, KeyError):
+        return table.read()[op, bucket]  # Another process has tuned it meanwhile.
+    print(f"pmpp: tuning {op} for {bucket}, once", file=sys.stderr)
+    try:
+        config = Search(op, problem, card, scratch()).run(timers.in_bursts).config
+    except torch.OutOfMemoryError:
+        _warn(f"too little GPU memory to tune {op} for {bucket}; using the default config")
+        return None
+    try:
+        table.add(op, bucket, config)
+    except Unusable as error:
+        _warn(f"tuning lasts only for this process: {table.path} is not saved, since {error}")
+    return config
+
+
+def _with_fallback(tuned: Kernel, default: Kernel, table: Table) -> Kernel:
+    """A saved config was proven on another problem of its bucket, and may not compile for this."""
+    from triton.errors import TritonError
+
+    kernel = tuned
+
+    def launch(*tensors: object, **options: object) -> None:
+        nonlocal kernel
+        try:
+            kernel(*tensors, **options)
+        except TritonError as error:  # Raised before the kernel writes anything.
+            kernel = default
+            reason = type(error).__name__
+            _warn(f"a config in {table.path} fails ({reason}); using the default")
+            default(*tensors, **options)
+
+    return launch
+
+
+def _warn(message: str) -> None:
+    if message not in _reported:
+        _reported.add(message)
+        warnings.warn(f"pmpp: {message}", RuntimeWarning, stacklevel=2)

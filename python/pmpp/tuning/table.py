@@ -1,0 +1,146 @@
+"""The file of tuned configs for one card and one version of Triton."""
+
+import contextlib
+import json
+import re
+import threading
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from pmpp import files
+from pmpp.native import build
+from pmpp.problems.card import card_of
+from pmpp.registration.library import OPS
+from pmpp.tuning.space import Config, space_of
+
+FORMAT = 1
+
+#: By op and bucket. None means that nothing beat the default.
+Entries = dict[tuple[str, str], Config]
+
+# A file lock belongs to the whole process, so threads need one of their own.
+_threads = threading.Lock()
+
+
+class Unusable(Exception):
+    """Why a table cannot be read or written. It may be a good one, so it is left alone."""
+
+
+class Damaged(Unusable):
+    """No version of pmpp wrote this, so the next save replaces it."""
+
+
+@dataclass(frozen=True)
+class Table:
+    folder: Path
+    card: str
+    triton: str
+
+    @staticmethod
+    def of(device: torch.device) -> "Table":
+        import triton
+
+        card = card_of(device)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Interpreter"
+        # Slices of one card share its name.
+        name += f" sm_{card.arch} {card.multiprocessors} SMs"
+        return Table(build.cache_folder() / "tuning", name, triton.__version__)
+
+    @property
+    def path(self) -> Path:
+        stem = re.sub(r"[^a-z0-9._]+", "-", f"{self.card} triton {self.triton}".lower())
+        return self.folder / f"{stem}.json"
+
+    def read(self) -> Entries:
+        """All of the table, or `Unusable`. No file is an empty table."""
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise Unusable("it is not a regular file")
+            content = json.loads(self.path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except OSError as error:
+            raise Unusable(f"it cannot be read ({error.strerror})") from error
+        except (ValueError, RecursionError) as error:
+            raise Damaged(f"it is not JSON ({error})") from error
+        return self._parse(content)
+
+    def add(self, op: str, bucket: str, config: Config) -> None:
+        """Saves one entry, beside whatever any process has saved by now."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with _threads, build._file_lock(self.path.with_suffix(".guard")):
+                entries: Entries = {}
+                with contextlib.suppress(Damaged):
+                    entries = self.read()
+                files.write_whole(self.path, self._text({**entries, (op, bucket): config}).encode())
+        except OSError as error:
+            raise Unusable(_unwritable(error.strerror)) from error
+
+    def check_writable(self) -> None:
+        """Raises if the folder would stop `add`, and writes nothing."""
+        if reason := files.why_unwritable(self.folder):
+            raise Unusable(_unwritable(reason))
+
+    def _text(self, entries: Entries) -> str:
+        ops: dict[str, dict[str, object]] = {}
+        for (op, bucket), config in sorted(entries.items()):
+            ops.setdefault(op, {})[bucket] = config and asdict(config)
+        content = {"format": FORMAT, "card": self.card, "triton": self.triton, "ops": ops}
+        return json.dumps(content, indent=1) + "\n"
+
+    def _parse(self, content: object) -> Entries:
+        content = _object(content, "it")
+        version = content.get("format")
+        if type(version) is not int or version < 1:
+            raise Damaged(f"its format is {_shown(version)}")
+        if version > FORMAT:
+            raise Unusable(f"its format is {version}, from a newer pmpp; this one reads {FORMAT}")
+        _require_fields(content, {"format", "card", "triton", "ops"}, "it")
+        for name, expected in ("card", self.card), ("triton", self.triton):
+            if content[name] != expected:
+                raise Damaged(f"its {name} is {_shown(content[name])}, not {_shown(expected)}")
+        entries = {}
+        for op, buckets in _object(content["ops"], '"ops"').items():
+            if op not in (each.name for each in OPS):
+                raise Damaged(f"no op is named {_shown(op)}")
+            for bucket, fields in _object(buckets, op).items():
+                entries[op, bucket] = _config(op, fields, f"{op} {_shown(bucket)}")
+        return entries
+
+
+def _config(op: str, fields: object, where: str) -> Config:
+    if fields is None:
+        return None
+    space, fields = space_of(op), _object(fields, where)
+    _require_fields(fields, set(space.VALUES), where)
+    for name, value in fields.items():
+        # By type too, since 1 == 1.0 == True.
+        if not any(type(value) is type(each) and value == each for each in space.VALUES[name]):
+            allowed = json.dumps(space.VALUES[name])
+            raise Damaged(f"{where} has {name} {_shown(value)}, which is not one of {allowed}")
+    return space.Config(**fields)
+
+
+def _object(value: object, where: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise Damaged(f"{where} is {_shown(value)}, not an object")
+    return value
+
+
+def _require_fields(found: dict[str, object], expected: set[str], where: str) -> None:
+    if unknown := found.keys() - expected:
+        raise Damaged(f"{where} has the unknown field {_shown(min(unknown))}")
+    if missing := expected - found.keys():
+        raise Damaged(f"{where} lacks the field {_shown(min(missing))}")
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _unwritable(reason: str | None) -> str:
+    return f"it cannot be written ({reason}); set PMPP_CACHE_DIR to a folder that you can write to"

@@ -1,0 +1,143 @@
+"""The configs that tuning may pick for matmul.
+
+No config reaches what orders a sum. The arithmetic and the split of K follow from the problem
+alone, every `block_k` cuts K where the others do, and the "split" method, which rounds once per
+block, has only one. fp32 keeps to tiles of 64 rows or more, and so to one kind of instruction.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pmpp.problems.card import Card
+from pmpp.problems.matmul import MatmulProblem
+from pmpp.triton_ops.matmul.configs import (
+    Config,
+    candidates,
+    fitted,
+    method_of,
+    modelled_time,
+    shared_memory,
+    split_block_k,
+    tile_count,
+)
+from pmpp.triton_ops.matmul.launch import Route, route, takes_tma
+from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, size_class, varied
+
+VALUES = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (32, 64, 128, 192, 256),
+    "block_k": (16, 32, 64, 128, 256),
+    "warps": (4, 8),
+    "stages": (2, 3, 4, 5, 6),
+    "residents": (1, 2, 4),
+    "store_n": (32, 64, 128),
+    "group_m": (4, 8, 16),
+    "overlap": (False, True),
+    "tma": (False, True),
+    "loads": LOAD_HINTS,
+    "stores": STORE_HINTS,
+}
+
+#: Tiles beyond those that the default picks from, which are an H100's best.
+_MORE_TILES = {
+    "half": (
+        Config(256, 128, 64, warps=8, stages=4),
+        Config(128, 128, 32, warps=4, stages=4, residents=2, store_n=64, overlap=False),
+        Config(128, 64, 64, warps=4, stages=5),
+        Config(32, 64, 128, warps=4, stages=5, overlap=False),
+    ),
+    "tf32": (Config(128, 128, 32, warps=8, stages=4), Config(128, 64, 32, warps=4, stages=4)),
+    "split": (),
+    "fma": (
+        Config(64, 32, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),
+        Config(64, 64, 16, warps=8, stages=2, residents=4, overlap=False, tma=False),
+    ),
+}
+#: A tile that the cost model puts this far behind the default is not worth compiling.
+_HOPELESS = 2.1
+#: The least `block_k` on tensor cores: a row of a stage is then a whole swizzle.
+_SHORTEST_BLOCK_K = 32
+
+
+def default(problem: MatmulProblem, card: Card) -> Config:
+    return route(problem, card).default
+
+
+def bucket(problem: MatmulProblem, card: Card) -> str | None:
+    """Sizes count by the default's tiles, whose number decides how well a tile fills the card."""
+    if problem.k == 0:
+        return None
+    a, b, out, start, span = route(problem, card)
+    is_fused = (
+        problem.activation or problem.residual or (problem.bias and problem.bias.row_stride != 0)
+    )
+    words = (
+        method_of(problem),
+        "".join("t" if each.transposed else "n" for each in (a, b)),
+        "" if a.has_vectors and b.has_vectors else "ragged" if takes_tma(card, a, b) else "scalar",
+        f"{8 * problem.out.dtype.itemsize}-bit",
+        "" if out.has_vectors else "scalar-out",
+        "fused" if is_fused else "",
+        "split-k" if span < problem.k else "",
+        f"{start.block_m}x{start.block_n}",
+        "tiles" + size_class(tile_count(problem, start), (32, 64, 128, 256, 512)),
+        "k" + size_class(problem.k, (256, 1024, 4096)),
+    )
+    return " ".join(filter(None, words))
+
+
+def admits(problem: MatmulProblem, card: Card, config: Config) -> bool:
+    found, method = route(problem, card), method_of(problem)
+    vectorized = _is_vectorized(card, found, config.tma)
+    shape = config.block_m, config.block_n, config.warps
+    tiles = _tiles(problem, card, vectorized)
+    tile = next((x for x in tiles if (x.block_m, x.block_n, x.warps) == shape), None)
+    if tile is None or shared_memory(problem, card, config) > card.shared_memory:
+        return False
+    if method == "split":
+        return config.block_k == split_block_k(card) and not config.overlap
+    if method == "fma":
+        return config.block_k == tile.block_k and not (config.overlap or config.tma)
+    longest = 2 * tile.block_k if vectorized else tile.block_k
+    may_overlap = card.arch // 10 == 9 and config.block_n % 3 != 0
+    return _SHORTEST_BLOCK_K <= config.block_k <= longest and (may_overlap or not config.overlap)
+
+
+def shapes(problem: MatmulProblem, card: Card) -> Iterator[Config]:
+    found = route(problem, card)
+    limit = _HOPELESS * modelled_time(problem, card, found.default, found.span)
+    for tile in _tiles(problem, card, _is_vectorized(card, found, tma=True)):
+        if modelled_time(problem, card, tile, found.span) <= limit:
+            yield tile
+
+
+def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Config]:
+    found = route(problem, card)
+    has_tma = takes_tma(card, found.a, found.b)
+    uses_tma = has_tma and config.tma
+    yield from varied(config, stages=(config.stages - 1, config.stages + 1))
+    # About the same shared memory, in longer or shorter steps.
+    yield replace(config, block_k=2 * config.block_k, stages=max(config.stages // 2, 2))
+    yield replace(config, block_k=config.block_k // 2, stages=min(config.stages + 2, 6))
+    if has_tma:
+        yield replace(config, tma=not config.tma)
+    if not (uses_tma and found.out.has_vectors):
+        yield from varied(config, stores=STORE_HINTS)
+    if not _is_vectorized(card, found, config.tma):
+        yield from varied(config, loads=LOAD_HINTS)  # Vectors go by `cp.async`, which takes none.
+    if found.out.has_vectors and min(config.store_n, config.block_n) > 32:
+        yield replace(config, store_n=min(config.store_n, config.block_n) // 2)
+    if uses_tma:
+        yield replace(config, overlap=not config.overlap)
+    if tile_count(problem, config) > card.multiprocessors:
+        yield from varied(config, residents=VALUES["residents"], group_m=VALUES["group_m"])
+
+
+def _is_vectorized(card: Card, found: Route, tma: bool) -> bool:
+    a, b = found.a, found.b
+    return (a.has_vectors and b.has_vectors) or (tma and takes_tma(card, a, b))
+
+
+def _tiles(problem: MatmulProblem, card: Card, vectorized: bool) -> list[Config]:
+    more = (fitted(problem, card, tile, vectorized) for tile in _MORE_TILES[method_of(problem)])
+    return [*candidates(problem, card, vectorized), *filter(None, more)]

@@ -1,0 +1,66 @@
+"""The configs that tuning may pick for vadd. An element's arithmetic is the same in all."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pmpp.problems.card import Card
+from pmpp.problems.vadd import VaddProblem
+from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, traffic_class, varied
+from pmpp.triton_ops.vadd.configs import Config, choose
+
+_BLOCK_BYTES, _WARPS = (2048, 4096, 8192, 16384, 32768), (4, 8, 16)
+#: Bytes of a block to a thread: fewer leave a vector part empty, more spill registers.
+_LEAST_SHARE, _MOST_SHARE = 16, 128
+
+VALUES = {
+    "block_bytes": _BLOCK_BYTES,
+    "warps": _WARPS,
+    "column_bytes": (64, 128, 256),
+    "prefetch": (False, True),
+    "vectors": (False, True),
+    "loads": LOAD_HINTS,
+    "stores": STORE_HINTS,
+}
+
+default = choose
+
+
+def bucket(problem: VaddProblem, card: Card) -> str | None:
+    if len(list(problem.pieces())) > 1:
+        return None  # Each piece has a default of its own.
+    if problem.turning_axis():
+        layout = "turned"
+    elif not choose(problem, card).vectors:
+        layout = "unaligned"
+    else:
+        layout = "dense" if _is_dense(problem) else "rows"
+    moved = problem.elements * sum(each.dtype.itemsize for each in problem.operands)
+    return f"{layout} {8 * problem.widest}-bit {traffic_class(moved)}"
+
+
+def admits(problem: VaddProblem, card: Card, config: Config) -> bool:
+    threads = 32 * config.warps
+    # A turned tile changes layout through shared memory, perhaps widened to fp32.
+    staged = 2 * config.block_bytes if problem.turning_axis() else 0
+    return config.block_bytes // threads <= _MOST_SHARE and staged <= card.shared_memory
+
+
+def shapes(problem: VaddProblem, card: Card) -> Iterator[Config]:
+    for block_bytes in _BLOCK_BYTES:
+        for warps in _WARPS:
+            if block_bytes // (32 * warps) >= _LEAST_SHARE:
+                yield replace(choose(problem, card), block_bytes=block_bytes, warps=warps)
+
+
+def details(problem: VaddProblem, card: Card, config: Config) -> Iterator[Config]:
+    yield from varied(config, loads=LOAD_HINTS, stores=STORE_HINTS)
+    if problem.turning_axis():
+        yield from varied(config, column_bytes=VALUES["column_bytes"])
+    elif not config.vectors:
+        yield replace(config, vectors=True)
+    elif card.arch >= 90 and _is_dense(problem):
+        yield replace(config, prefetch=not config.prefetch)
+
+
+def _is_dense(problem: VaddProblem) -> bool:
+    return [axis.strides for axis in problem.axes] == [(1, 1, 1)]
