@@ -78,7 +78,11 @@ class MaybeBinary(Distribution):
 setup(
     packages=list(packages()),
     package_dir=FOLDERS,
-    package_data={"pmpp": ["py.typed"], "pmpp.csrc": ["**/*.cu", "**/*.cuh", "**/*.cpp", "**/*.h"]},
+    package_data={
+        "pmpp": ["py.typed"],
+        "pmpp.csrc": ["**/*.cu", "**/*.cuh", "**/*.cpp", "**/*.h"],
+        "pmpp.submission": ["*.cpp"],
+    },
     cmdclass={"build_py": BuildPackage},
     distclass=MaybeBinary,
 )
