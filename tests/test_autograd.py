@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pmpp
+from pmpp.problems.card import card_of
 
 
 def gradients(function, inputs):
@@ -161,12 +162,11 @@ def test_a_layer_takes_three_products_and_copies_nothing(target):
         result = pmpp.matmul(x, weight.t(), bias, activation="gelu", backend=target.backend)
         found = torch.autograd.grad(result, (x, weight, bias), seed)
     del recorder.ops["aten._unsafe_view"]
-    assert recorder.ops == {
-        "pmpp.matmul": 3,
-        "aten.gelu": 1,
-        "aten.gelu_backward": 1,
-        "aten.sum": 1,
-    }
+    forward = {"pmpp.matmul": 1, "aten.gelu": 1}
+    if target.backend == "cuda" and card_of(x.device).arch == 90:
+        forward = {"pmpp._matmul_activated": 1}
+    backward = {"pmpp.matmul": 2, "aten.gelu_backward": 1, "aten.sum": 1}
+    assert recorder.ops == Counter(forward) + Counter(backward)
     assert recorder.backends == {target.backend}
     assert all(each.is_contiguous() for each in found)
 

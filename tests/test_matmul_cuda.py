@@ -36,6 +36,11 @@ def tilings_for(problem, monkeypatch):
     return found
 
 
+def fresh(a):
+    """Plans are cached by strides, so a new stride for a dimension of one gets a new plan."""
+    return a.as_strided((1, *a.shape), (next(_fresh_strides), *a.stride()))
+
+
 def each_result(monkeypatch, a, b, *addends, offset=0, **options):
     """Yields each tiling with its result, after checking the guard bytes around that."""
     shape = (a.to("meta") @ b.to("meta")).shape
@@ -49,10 +54,8 @@ def each_result(monkeypatch, a, b, *addends, offset=0, **options):
             return _plan(problem, card, tiling)
 
         monkeypatch.setattr(planner, "plan", forced)
-        # Plans are cached by strides, so a new stride for a dimension of one gets a new plan.
-        fresh = a.as_strided((1, *a.shape), (next(_fresh_strides), *a.stride()))
         out = guarded.tensor.fill_(torch.nan)
-        pmpp.matmul(fresh, b, *addends, **options, backend="cuda", out=out[None])
+        pmpp.matmul(fresh(a), b, *addends, **options, backend="cuda", out=out[None])
         assert planned == [tiling]
         guarded.assert_intact()
         yield tiling, out
@@ -111,6 +114,28 @@ def test_every_tiling_gives_the_same_bits(case, monkeypatch):
     assert error(first, oracle(a, b, *addends, activation)) < TOLERANCE[dtype]
     for _, result in results:
         assert_same_bits(result, first)
+
+
+@pytest.mark.parametrize(
+    "case", ["ragged nt", "transposed store", "few rows", "packed", "shifted a and skewed out"]
+)
+def test_every_tiling_can_keep_the_activations_input(case, monkeypatch):
+    if card_of(torch.device("cuda", 0)).arch != 90:
+        pytest.skip("only the Hopper kernel has a second output")
+    dtype, layouts, batch, m, n, k, *_ = CASES[case]
+    a, b = operand(batch, m, k, dtype, layouts[0]), operand(batch, k, n, dtype, layouts[1])
+    sums = pmpp.matmul(a, b, backend="cuda")
+    expected = pmpp.matmul(a[..., :0], b[..., :0, :], sums, activation="gelu", backend="cuda")
+    for tiling in tilings_for(problem_of(a, b), monkeypatch):
+        if isinstance(tiling, ampere.Tiling):
+            continue
+        monkeypatch.setattr(planner, "plan", functools.partial(_plan, tiling=tiling))
+        pair = torch.ops.pmpp._matmul_activated(
+            fresh(a), b, None, activation="gelu", backend="cuda"
+        )
+        for actual, right in zip(pair, (sums, expected), strict=True):
+            assert_same_bits(actual[0], right)
+            actual.fill_(torch.nan)  # The next tiling gets this memory.
 
 
 def test_a_shifted_row_takes_nothing_from_its_neighbours(monkeypatch):

@@ -53,16 +53,18 @@ class Server {
         is_unusual(arguments, out) ? nullptr : plan_for(arguments, out);
     if (!plan) return op_.callBoxedForDispatchKey(kPythonKernel, stack);
 
-    c10::IValue result;
+    std::array<at::Tensor, 2> results;
     if (out) {
       if (!out->is_inference()) out->unsafeGetTensorImpl()->bump_version();
       plan->run_into(arguments, *out);
-      result = std::move(stack.back());
+      if (form_ == Form::Out) results[0] = std::move(stack.back()).toTensor();
     } else {
-      result = plan->run(arguments);
+      results = plan->run(arguments);
     }
     torch::jit::drop(stack, count_);
-    if (form_ != Form::Into) stack.push_back(std::move(result));
+    for (at::Tensor& result : results) {
+      if (result.defined()) stack.emplace_back(std::move(result));
+    }
   }
 
   // Spares a call the trip through Python when autograd has nothing to record.
@@ -133,10 +135,11 @@ void install(const std::string& name, Server* server) {
                                 torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
 }
 
+std::mutex installing;
+
 // Takes over the CUDA keys of the op `name`, which Python has defined.
 void serve_op(std::string name) {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(installing);
   const std::string into = "_" + name + "_into", planner = "_" + name + "_plan";
   auto* functional = new Server(Form::Default, find_op(name), find_op(planner));
   install<false>(name, functional);
@@ -145,8 +148,17 @@ void serve_op(std::string name) {
   install<false>(into, new Server(Form::Into, find_op(into), find_op(planner + "_into")));
 }
 
+// The same for a private op, which has one overload and no derivative.
+void serve_private_op(std::string name) {
+  const std::lock_guard lock(installing);
+  install<false>(name, new Server(Form::Default, find_op(name), find_op(name + "_plan")));
+}
+
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(pmpp, library) { library.def("_serve(str name) -> ()", &serve_op); }
+TORCH_LIBRARY_FRAGMENT(pmpp, library) {
+  library.def("_serve(str name) -> ()", &serve_op);
+  library.def("_serve_private(str name) -> ()", &serve_private_op);
+}
 
 }  // namespace pmpp::bindings

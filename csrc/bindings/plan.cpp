@@ -9,7 +9,8 @@
 
 namespace pmpp::bindings {
 
-Plan::Plan(const std::string& text, const c10::FunctionSchema& schema, Arguments arguments) {
+Plan::Plan(const std::string& text, const c10::FunctionSchema& schema, Arguments arguments)
+    : has_second_(schema.returns().size() == 2) {
   for (size_t position = 0; position < arguments.size(); ++position) {
     const at::Tensor* tensor = tensor_in(arguments[position]);
     if (tensor && !tensor->is_cpu()) device_ = tensor->device().index();
@@ -42,6 +43,7 @@ std::vector<Plan::Buffer> Plan::find_buffers(const Settings& step,
   std::vector<Buffer> buffers;
   for (const std::string& name : step.words("buffers")) {
     const std::optional<int> source = name == "out"       ? kOut
+                                      : name == "second"  ? kSecond
                                       : name == "scratch" ? kScratch
                                                           : schema.argumentIndexWithName(name);
     TORCH_CHECK(source, "the plan for ", schema.name(), " names an unknown buffer, ", name);
@@ -51,26 +53,32 @@ std::vector<Plan::Buffer> Plan::find_buffers(const Settings& step,
 }
 
 void Plan::run_into(Arguments arguments, const at::Tensor& out) const {
-  launch_on(device_,
-            [&](cudaStream_t stream) { launch(arguments, out.mutable_data_ptr(), stream); });
-}
-
-at::Tensor Plan::run(Arguments arguments) const {
-  at::Tensor result;
   launch_on(device_, [&](cudaStream_t stream) {
-    result = at::detail::empty_strided_generic(shape_, strides_, device_allocator(),
-                                               c10::DispatchKeySet(kDeviceKey), dtype_);
-    launch(arguments, result.mutable_data_ptr(), stream);
+    launch(arguments, out.mutable_data_ptr(), nullptr, stream);
   });
-  return result;
 }
 
-void Plan::launch(Arguments arguments, void* out, cudaStream_t stream) const {
+std::array<at::Tensor, 2> Plan::run(Arguments arguments) const {
+  std::array<at::Tensor, 2> results;
+  launch_on(device_, [&](cudaStream_t stream) {
+    const auto allocate = [&](at::Tensor& result) {
+      result = at::detail::empty_strided_generic(shape_, strides_, device_allocator(),
+                                                 c10::DispatchKeySet(kDeviceKey), dtype_);
+      return result.mutable_data_ptr();
+    };
+    void* const out = allocate(results[0]);
+    launch(arguments, out, has_second_ ? allocate(results[1]) : nullptr, stream);
+  });
+  return results;
+}
+
+void Plan::launch(Arguments arguments, void* out, void* second, cudaStream_t stream) const {
   // Freed on return, which is safe: the allocator reuses it only for later work on this stream.
   const c10::DataPtr scratch =
       scratch_bytes_ ? device_allocator()->allocate(scratch_bytes_) : c10::DataPtr();
   const auto address_of = [&](int source) -> void* {
     if (source == kOut) return out;
+    if (source == kSecond) return second;
     if (source == kScratch) return scratch.get();
     const at::Tensor* tensor = tensor_in(arguments[source]);
     return tensor ? const_cast<void*>(tensor->const_data_ptr()) : nullptr;

@@ -3,6 +3,7 @@
 
 #include <ATen/core/function_schema.h>
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -17,15 +18,16 @@ class Plan {
   Plan(const std::string& text, const c10::FunctionSchema& schema, Arguments arguments);
 
   void run_into(Arguments arguments, const at::Tensor& out) const;
-  at::Tensor run(Arguments arguments) const;
+  // The result, and a second of the same layout if the op returns two.
+  std::array<at::Tensor, 2> run(Arguments arguments) const;
 
  private:
   struct Buffer {
-    // An argument's position, or one of the two below.
+    // An argument's position, or one of those below.
     int source;
     int64_t offset;
   };
-  static constexpr int kOut = -1, kScratch = -2;
+  static constexpr int kOut = -1, kSecond = -2, kScratch = -3;
 
   struct Launch {
     Step step;
@@ -33,12 +35,13 @@ class Plan {
   };
 
   static std::vector<Buffer> find_buffers(const Settings& step, const c10::FunctionSchema& schema);
-  void launch(Arguments arguments, void* out, cudaStream_t stream) const;
+  void launch(Arguments arguments, void* out, void* second, cudaStream_t stream) const;
 
   c10::DeviceIndex device_ = 0;
   std::vector<int64_t> shape_, strides_;
   c10::ScalarType dtype_;
   int64_t scratch_bytes_;
+  bool has_second_;
   // The position of the float argument, if there is one.
   int scalar_ = -1;
   std::vector<Launch> launches_;

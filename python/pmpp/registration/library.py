@@ -97,5 +97,7 @@ def _register_rules(op: Op) -> None:
     if rules.flops is not None:
         after_import(
             "torch.utils.flop_counter",
-            lambda: importlib.import_module("pmpp.registration.flops").register(op, rules.flops),
+            lambda: importlib.import_module("pmpp.registration.flops").register(
+                op, rules.flops, rules.private_ops
+            ),
         )

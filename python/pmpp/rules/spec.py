@@ -49,3 +49,5 @@ class Rules:
     autocast: Callable[[str, torch.dtype], bool] | None = None
     #: `flops(call, result)` for torch's FLOP counter, which counts only products.
     flops: Callable[[Call, Result], int] | None = None
+    #: Names of ops that `unfuse` may call with the op's arguments, at the same FLOPs.
+    private_ops: tuple[str, ...] = ()

@@ -94,13 +94,15 @@ class Consumer {
       if (step > 0) release(previous);
       previous = ring_.empty();
       ring_.advance();
-      if (Shape::kDefers && writer_.holding()) writer_.write_some();
+      if constexpr (Shape::kDefers) {
+        if (writer_.holding()) writer_.write_some();
+      }
     } while (++step < params_.k_steps);
     if (other_follows) hand_over();
     ptx::wgmma_wait<0>();
     release(previous);
     ptx::pin(sums);
-    if (Shape::kDefers) writer_.write_all();
+    if constexpr (Shape::kDefers) writer_.write_all();
   }
 
   // This and the next wait for every product; the other consumer fills the gaps.

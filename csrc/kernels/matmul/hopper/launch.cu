@@ -84,7 +84,9 @@ Params read_params(const Settings& settings) {
           get("k"),
           read_skew(settings, "a_skew"),
           read_skew(settings, "out_skew"),
-          Epilogue(settings)};
+          Epilogue(settings),
+          static_cast<Activation>(get("second")),
+          0};
 }
 
 }  // namespace
@@ -101,6 +103,10 @@ Step prepare(const Settings& settings, void (*kernel)(Params), int producer_thre
     Params params = planned;
     for (int i = 0; i < 3; ++i) layouts[i].encode(params.maps[i], call.buffers[i]);
     params.epilogue.bind(call.buffers + 2);
+    if (params.second != Activation::kNone) {
+      layouts[2].encode(params.maps[3], call.buffers[5]);
+      params.second_offset = static_cast<char*>(call.buffers[5]) - params.epilogue.out.data;
+    }
     launch(&params, call.stream);
   };
 }

@@ -4,7 +4,7 @@
 
 namespace pmpp::matmul::hopper {
 
-// The step that launches `kernel` on the buffers a, b, out, bias and residual.
+// The step that launches `kernel` on the buffers a, b, out, bias, residual and second output.
 Step prepare(const Settings& settings, void (*kernel)(Params), int producer_threads);
 
 }  // namespace pmpp::matmul::hopper

@@ -72,7 +72,7 @@ struct Skew {
 };
 
 struct Params {
-  CUtensorMap maps[3];  // a, b, out
+  CUtensorMap maps[4];  // a, b, out and the second output
   Feed feeds[2];
   Schedule schedule;  // of whole clusters
   int cluster_rows, cluster_size;
@@ -88,6 +88,9 @@ struct Params {
   int k;
   Skew a_skew, out_skew;
   Epilogue epilogue;
+  // Unless this is none, a second output gets this function of `out`, in the same layout.
+  Activation second;
+  int64_t second_offset;  // bytes from `out`
 };
 
 }  // namespace pmpp::matmul::hopper

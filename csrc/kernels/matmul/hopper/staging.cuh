@@ -2,6 +2,7 @@
 // accumulators' scattered pairs into whole rows for `out`, and the residual's rows into pairs.
 #pragma once
 
+#include "../../element.cuh"
 #include "../../ptx/barrier.cuh"
 #include "../../ptx/mma.cuh"
 #include "../../ptx/tma.cuh"
@@ -57,23 +58,44 @@ class Staging {
     } else {
       store_panels<false>(pairs, first);
     }
-    if (params_.store != Store::kStaged) ptx::publish_to_tma();
-    __syncwarp();
+    publish();
   }
 
-  // Writes a filled buffer to `out` at `corner`.
-  __device__ __forceinline__ void write(int buffer, const Place& corner) const {
+  // Turns a buffer that was written to `out` into the second output's. Buffers come in order.
+  template <typename Format>
+  __device__ __forceinline__ void activate(int buffer) const {
+    if (buffer == 0) drain();
+    auto* pairs = reinterpret_cast<Vector<uint32_t, 4>*>(start_ + buffer * kPanelBytes);
+#pragma unroll 1
+    for (int at = threadIdx.x % 32; at < kPanelBytes / kVectorBytes; at += 32) {
+      Vector<uint32_t, 4> vector = pairs[at];
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = Format::unpack(vector[i]);
+        values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+      }
+      matmul::activate(values, params_.second);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) vector[i] = Format::pack(values[2 * i], values[2 * i + 1]);
+      pairs[at] = vector;
+    }
+    publish();
+  }
+
+  // Writes a filled buffer to `out`, or to the second output, at `corner`.
+  __device__ __forceinline__ void write(int buffer, const Place& corner, bool second) const {
     // Beside a skewed row in its tensor map lie other rows, so TMA would not clip at its ends.
     const Skew& skew = params_.out_skew;
     const bool at_end = corner.column < 0 || corner.column + kPanel > params_.epilogue.n;
     if (params_.store == Store::kStaged || (skew.mask && at_end)) {
-      copy_rows(start_ + buffer * kPanelBytes, corner);
+      copy_rows(start_ + buffer * kPanelBytes, corner, second ? params_.second_offset : 0);
     } else if (ptx::elect_one()) {
       const bool transposed = params_.store == Store::kTransposed;
       const int column = corner.column + skew.start(corner.inner);
       const ptx::Corner at = {transposed ? corner.row : column, transposed ? column : corner.row, 0,
                               skew.mask ? 0 : corner.inner, corner.outer};
-      ptx::tma_store(params_.maps[2], at, address(buffer));
+      ptx::tma_store(params_.maps[2 + second], at, address(buffer));
     }
     __syncwarp();
   }
@@ -81,6 +103,11 @@ class Staging {
   __device__ __forceinline__ int buffers() const { return params_.staging_buffers; }
 
  private:
+  __device__ __forceinline__ void publish() const {
+    if (params_.store != Store::kStaged) ptx::publish_to_tma();
+    __syncwarp();
+  }
+
   // TMA's swizzle for lines of this width, which also keeps matrix moves free of bank conflicts.
   template <int kLineBytes = kRowBytes>
   static __device__ __forceinline__ uint32_t swizzled(uint32_t line, uint32_t byte) {
@@ -116,20 +143,21 @@ class Staging {
   }
 
   // For an `out` that TMA cannot address: lanes lie along a row, one element each.
-  __device__ __forceinline__ void copy_rows(const char* buffer, Place corner) const {
+  __device__ __forceinline__ void copy_rows(const char* buffer, Place corner,
+                                            int64_t offset) const {
     constexpr int kRowsAtOnce = 4, kRuns = (kPanel + 31) / 32;
     const Epilogue& epilogue = params_.epilogue;
     const int lane = threadIdx.x % 32, rows = min(16, epilogue.m - corner.row);
     corner.column += lane;
     const int room = min(kPanel - lane, epilogue.n - corner.column);
-    char* to = epilogue.out.at(corner);
+    char* to = epilogue.out.at(corner) + offset;
 #pragma unroll 1
     for (int top = 0; top < rows; top += kRowsAtOnce) {
       uint16_t values[kRowsAtOnce][kRuns];
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce * kRuns; ++i) {
-        const uint32_t offset = swizzled(top + i / kRuns, 2 * (lane % kPanel + i % kRuns * 32));
-        values[i / kRuns][i % kRuns] = *reinterpret_cast<const uint16_t*>(buffer + offset);
+        const uint32_t from = swizzled(top + i / kRuns, 2 * (lane % kPanel + i % kRuns * 32));
+        values[i / kRuns][i % kRuns] = *reinterpret_cast<const uint16_t*>(buffer + from);
       }
 #pragma unroll
       for (int row = 0; row < kRowsAtOnce; ++row, to += epilogue.out.row) {

@@ -15,7 +15,9 @@ class Writer {
   using Sums = float[Shape::kAccumulators];
 
   __device__ __forceinline__ Writer(const Params& params, char* shared, int warp)
-      : epilogue_(params.epilogue), staging_(params, shared, warp) {}
+      : epilogue_(params.epilogue),
+        staging_(params, shared, warp),
+        has_second_(params.second != Activation::kNone) {}
 
   // The general epilogue. `first` is the corner of the warp's first panel.
   __device__ __forceinline__ void write_directly(const Sums& sums, const Place& first) {
@@ -66,14 +68,23 @@ class Writer {
 
   __device__ __forceinline__ bool holding() const { return next_ < Shape::kPanels; }
 
-  // Writes as many panels as staging has buffers.
+  // Writes as many panels as staging has buffers. With a second output, each of the next calls
+  // activates and writes one of those buffers, which is little enough for a stage to hide.
   __device__ __forceinline__ void write_some() {
-    staging_.fill(held_, next_);
-#pragma unroll 1
-    for (int buffer = 0; buffer < staging_.buffers() && holding(); ++buffer) {
-      const Place corner = corner_of(first_, next_++);
-      if (epilogue_.contains(corner)) staging_.write(buffer, corner);
+    const bool second = again_ >= 0;
+    const int count = second ? 1 : min(staging_.buffers(), Shape::kPanels - next_);
+    if (__builtin_expect(second, false)) {
+      staging_.template activate<Format>(again_);
+    } else {
+      staging_.fill(held_, next_);
     }
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const Place corner = corner_of(first_, next_ + i);
+      if (epilogue_.contains(corner)) staging_.write(second ? again_ : i, corner, second);
+    }
+    if (second || !has_second_) next_ += count;
+    if (has_second_ && (++again_ == staging_.buffers() || !holding())) again_ = -1;
   }
 
   __device__ __forceinline__ void write_all() {
@@ -122,8 +133,10 @@ class Writer {
 
   const Epilogue& epilogue_;
   Staging<kPanel> staging_;
+  const bool has_second_;
   Place first_ = {};
   int next_ = Shape::kPanels;
+  int again_ = -1;  // the buffer that holds panel `next_` of `out`, if the second output lacks it
   uint32_t held_[Shape::kAccumulators / 2] = {};
   uint32_t bias_[(Shape::kWidth + 31) / 32] = {};  // of columns l, l + 32, ... in lane l
 };

@@ -7,12 +7,12 @@ import torch
 from pmpp.ops.matmul import ACTIVATIONS
 from pmpp.ops.spec import Result
 from pmpp.registration.call import Call, is_differentiated
-from pmpp.rules.matmul import batching, derivatives, sharding
+from pmpp.rules.matmul import activated, batching, derivatives, sharding
 from pmpp.rules.spec import Rules
 
 
 def _unfuse(call: Call) -> torch.Tensor | None:
-    """Takes the activation out of the kernel when something else needs its input.
+    """Makes the activation's input a tensor when something else needs it.
 
     A derivative would otherwise repeat the product, and a sharded K would be gathered.
     """
@@ -26,7 +26,10 @@ def _unfuse(call: Call) -> torch.Tensor | None:
     if not (needs_input or sharding.splits_k(a, b)):
         return None
     dtype = call.check().dtype
-    result = ACTIVATIONS[activation](call.again(activation=None, residual=None))
+    if needs_input and activated.suits(call):
+        result = activated.apply(call)
+    else:
+        result = ACTIVATIONS[activation](call.again(activation=None, residual=None))
     return result if residual is None else (result + residual).to(dtype)
 
 
@@ -48,4 +51,5 @@ RULES = Rules(
     unfuse=_unfuse,
     autocast=_autocast,
     flops=_flops,
+    private_ops=(activated.NAME,),
 )

@@ -30,12 +30,12 @@ def result_gives_slope(call: Call) -> bool:
     return call.options["activation"] == "relu" and call.tensors["residual"] is None
 
 
-def save(ctx: Any, call: Call, result: torch.Tensor) -> None:
-    """Any other activation has been unfused, unless only the residual needs a gradient."""
+def save(ctx: Any, call: Call, result: torch.Tensor, sums: torch.Tensor | None = None) -> None:
+    """`sums` is the activation's input, if a derivative needs it and the call stayed fused."""
     a, b = (dict(call.present())[name] for name in "ab")
     needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
     masks = result_gives_slope(call) and (needs_a or needs_b or needs_bias)
-    ctx.save_for_backward(a if needs_b else None, b if needs_a else None, result if masks else None)
+    ctx.save_for_backward(a if needs_b else None, b if needs_a else None, result if masks else sums)
     ctx.layouts, ctx.dtype = (_Layout.of(a), _Layout.of(b)), a.dtype
     addends = call.tensors["bias"], call.tensors["residual"]
     ctx.wider = [None if x is None or x.itemsize <= result.itemsize else x.shape for x in addends]
@@ -44,14 +44,20 @@ def save(ctx: Any, call: Call, result: torch.Tensor) -> None:
 
 def backward(ctx: Any, grad: torch.Tensor) -> Tensors:
     a, b, rectified = ctx.saved_tensors
-    needs_bias, needs_residual = ctx.needs_input_grad[2:4]
+    inner = grad if rectified is None else times_slope("relu", grad, rectified)
+    grad_residual = _sum_wide(grad, ctx.wider[1]) if ctx.needs_input_grad[3] else None
+    return *linear_backward(ctx, a, b, inner), grad_residual
+
+
+def linear_backward(
+    ctx: Any, a: torch.Tensor | None, b: torch.Tensor | None, grad: torch.Tensor
+) -> Tensors:
+    """The gradients of `a`, `b` and `bias`, from that of `a @ b + bias` and what `save` kept."""
     like_a, like_b = ctx.layouts
     a_is_vector, b_is_vector = len(like_a.shape) == 1, len(like_b.shape) == 1
-
-    inner = grad if rectified is None else torch.ops.aten.threshold_backward(grad, rectified, 0)
     grad_a = grad_b = None
     if a is not None or b is not None:
-        matrix = inner.to(ctx.dtype)
+        matrix = grad.to(ctx.dtype)
         matrix = matrix.unsqueeze(-1) if b_is_vector else matrix
         matrix = matrix.unsqueeze(-2) if a_is_vector else matrix
     if b is not None:
@@ -63,9 +69,7 @@ def backward(ctx: Any, grad: torch.Tensor) -> Tensors:
         invariant = ctx.batch_invariant and len(like_b.shape) > 2
         multiply = partial(matmul, backend=ctx.backend, batch_invariant=invariant)
         grad_b = _contract(a.unsqueeze(0) if a_is_vector else a, matrix, like_b, multiply)
-    grad_bias = _sum_wide(inner, ctx.wider[0]) if needs_bias else None
-    grad_residual = _sum_wide(grad, ctx.wider[1]) if needs_residual else None
-    return grad_a, grad_b, grad_bias, grad_residual
+    return grad_a, grad_b, _sum_wide(grad, ctx.wider[0]) if ctx.needs_input_grad[2] else None
 
 
 def _sum_wide(grad: torch.Tensor, shape: torch.Size | None) -> torch.Tensor:
@@ -121,16 +125,20 @@ def tangent(call: Call, tangents: Tensors) -> torch.Tensor:
         total = linear(b=b, bias=total)
     if total is not None and (activation := call.options["activation"]) is not None:
         point = linear()
-        total = _times_slope(activation, total.to(point.dtype).expand_as(point), point)
+        total = times_slope(activation, total.to(point.dtype).expand_as(point), point)
     if total is None or residual is None:
         return next(term for term in (total, residual) if term is not None)
     return total + residual
 
 
-def _times_slope(activation: str, change: torch.Tensor, point: torch.Tensor) -> torch.Tensor:
+def times_slope(
+    activation: str, change: torch.Tensor, point: torch.Tensor, differentiable: bool = True
+) -> torch.Tensor:
     if activation == "relu":
         return torch.ops.aten.threshold_backward(change, point, 0)
-    if activation == "silu":  # torch's own `silu_backward` has no derivative.
+    if activation == "silu":
+        if not differentiable:  # torch's own has no derivative.
+            return torch.ops.aten.silu_backward(change, point)
         gate = point.sigmoid()
         return change * gate * (1 + point * (1 - gate))
     approximate = {"gelu": "none", "gelu_tanh": "tanh"}[activation]

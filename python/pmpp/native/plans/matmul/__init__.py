@@ -17,8 +17,13 @@ Tiling = hopper.Tiling | ampere.Tiling
 REDUCE_TILE = (16, 16)
 
 
-def plan(problem: MatmulProblem, card: Card, tiling: Tiling | None = None) -> Plan:
-    """The launches for `problem`, with `tiling` in place of the planner's own choice if given."""
+def plan(
+    problem: MatmulProblem, card: Card, tiling: Tiling | None = None, *, keep_sums: bool = False
+) -> Plan:
+    """The launches for `problem`, with `tiling` in place of the planner's own choice if given.
+
+    `keep_sums` is for the products that `rules.matmul.activated` accepts.
+    """
     on_hopper = card.arch == 90 if tiling is None else isinstance(tiling, hopper.Tiling)
     form = operand_format(problem.a.dtype, problem.tf32 and on_hopper)
     choose = tiles.choose if on_hopper else ampere.choose
@@ -34,7 +39,7 @@ def plan(problem: MatmulProblem, card: Card, tiling: Tiling | None = None) -> Pl
             product = skewed(product, card)
         a, packs_a = readable(product.a, product.m, product, form, scratch)
         b, packs_b = readable(product.b, product.n, product, form, scratch, product.margin > 0)
-        product = in_classes(replace(product, a=a, b=b))
+        product = in_classes(replace(product, a=a, b=b, keeps_sums=keep_sums))
         # The parts of a split K take the place of the outer batch dimension.
         in_place = product.a.boundary or product.out.boundary
         may_split = not problem.batch_invariant and product.batch[1] == 1 and not in_place

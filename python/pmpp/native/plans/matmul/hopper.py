@@ -3,10 +3,10 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from pmpp.native.plan import Step
+from pmpp.native.plan import Buffer, Step
 from pmpp.native.plans.matmul.feed import feed, skew, stage_bytes, tensor_map
 from pmpp.native.plans.matmul.operands import is_transposed
-from pmpp.native.plans.matmul.product import Product, View
+from pmpp.native.plans.matmul.product import ACTIVATIONS, Product, View
 from pmpp.native.plans.matmul.tiling import SLAB_BYTES, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
@@ -139,10 +139,12 @@ def step(product: Product, form: str, tiling: Tiling, card: Card) -> Step:
         "staging_buffers": memory.staging_buffers,
         "barrier_offset": memory.barrier_offset,
         "shared_bytes": memory.barrier_offset + BARRIER_BYTES,
+        "second": 0,
     }
+    buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
+    if product.keeps_sums:
+        settings.update(activation=0, second=ACTIVATIONS.index(product.activation))
+        buffers.append(Buffer("second", product.out.buffer.offset))
     size = f"{tiling.rows}x{tiling.width}x{tiling.depth}"
-    return Step(
-        f"matmul_hopper_{form}_{size}{'_shifted' if product.a.boundary else ''}",
-        [product.a.buffer, product.b.buffer, *product.epilogue_buffers()],
-        settings,
-    )
+    name = f"matmul_hopper_{form}_{size}{'_shifted' if product.a.boundary else ''}"
+    return Step(name, buffers, settings)

@@ -85,6 +85,8 @@ class Product:
     activation: str | None = None
     #: Above 1, the inner batch index counts classes of one matrix's rows (skew.py).
     classes: int = 1
+    #: Whether `out` gets the activation's input, and a second output its result. Hopper only.
+    keeps_sums: bool = False
 
     @property
     def count(self) -> int:
