@@ -6,12 +6,22 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from toolchain import STAND_IN, environment, python, require_toolkit, write_files
+from toolchain import (
+    STAND_IN,
+    environment,
+    fake_nvcc,
+    pretend_cards,
+    python,
+    require_toolkit,
+    without_root,
+    write_files,
+)
 
 from pmpp.native import build
 from pmpp.native.builder import Unavailable, compiler, targets, toolkit
@@ -42,19 +52,6 @@ def cuda_torch(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
 
 
-def pretend_cards(monkeypatch, cards, listed):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: divmod(cards[i], 10))
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-
-
-def fake_nvcc(home, script):
-    nvcc = write_files(home, {"bin/nvcc": f"#!/bin/sh\n{script}\n"}) / "bin/nvcc"
-    nvcc.chmod(0o755)
-    return nvcc
-
-
 @pytest.mark.parametrize(
     ("cards", "listed", "first_use", "ahead_of_time"),
     [
@@ -67,9 +64,15 @@ def fake_nvcc(home, script):
         ([89, 75], "8.0;9.0", (89,), (80, 90)),
     ],
 )
-def test_targets(monkeypatch, cards, listed, first_use, ahead_of_time):
+def test_targets(monkeypatch, cuda_torch, cards, listed, first_use, ahead_of_time):
     pretend_cards(monkeypatch, cards, listed)
     assert (targets.for_first_use(), targets.ahead_of_time()) == (first_use, ahead_of_time)
+
+
+def test_default_targets_suit_an_older_cuda(monkeypatch):
+    pretend_cards(monkeypatch, [], "")
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    assert targets.ahead_of_time() == (80, 89, 90)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +145,7 @@ def test_torch_without_cuda_is_named(monkeypatch):
 def test_unwritable_cache_is_named(sources, tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # Unlike permissions, this also stops root.
     monkeypatch.setenv("PMPP_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    monkeypatch.setattr(toolkit, "find", lambda: None)
+    monkeypatch.setattr(toolkit, "find", lambda: toolkit.Toolkit(tmp_path, tmp_path))
     with pytest.raises(Unavailable, match=r"file/cache .*PMPP_CACHE_DIR"):
         build.library(Recipe.read(sources, (90,)))
 
@@ -178,7 +181,7 @@ def test_eight_threads_build_once(sources, cache, monkeypatch):
         start.wait()
         return build.library(recipe)
 
-    monkeypatch.setattr(toolkit, "find", lambda: None)
+    monkeypatch.setattr(build, "tools_for", lambda recipe: None)
     monkeypatch.setattr(compiler, "compile_into", compile_into)
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(ask, range(8))) == {cache / recipe.library_name()}
@@ -188,7 +191,11 @@ def test_eight_threads_build_once(sources, cache, monkeypatch):
 @pytest.mark.slow
 def test_killed_build_then_eight_processes_at_once(sources, cache, tmp_path):
     """Also has spaces in every path, and an nvcc on PATH that only wraps the real one."""
-    wrapper = fake_nvcc(tmp_path / "not a toolkit", f'exec "{require_toolkit().nvcc}" "$@"')
+    script = f"""
+        case "$*" in *" -c "*) [ "$HANG" ] && touch "$HANG" && exec sleep 600;; esac
+        exec "{require_toolkit().nvcc}" "$@"
+    """
+    wrapper = fake_nvcc(tmp_path / "not a toolkit", script)
     (tmp_path / "temporary files").mkdir()
     variables = environment(
         PATH=f"{wrapper.parent}{os.pathsep}{os.environ['PATH']}",
@@ -197,18 +204,28 @@ def test_killed_build_then_eight_processes_at_once(sources, cache, tmp_path):
         TMPDIR=tmp_path / "temporary files",
     )
 
-    def start():
-        command = [sys.executable, "-c", LOAD_STAND_IN, sources]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, env=variables, text=True, start_new_session=True, **pipes)
+    def start(*prefix, **more):
+        command = [*prefix, sys.executable, "-c", LOAD_STAND_IN, sources]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+        return subprocess.Popen(command, env=variables | more, text=True, **options)
 
-    with start() as victim:
-        assert any("pmpp: building" in line for line in victim.stderr)
-        os.killpg(victim.pid, signal.SIGKILL)
-
-    outputs = [process.communicate() for process in [start() for _ in range(8)]]
+    # Killed in mid-compile and alone, so that its compilers live on beside the next build.
+    with start(HANG=str(tmp_path / "compiling")) as victim:
+        while not (tmp_path / "compiling").exists():
+            assert victim.poll() is None, victim.stderr.read()
+            time.sleep(0.1)
+        victim.kill()
+    try:
+        outputs = [process.communicate(timeout=500) for process in [start() for _ in range(8)]]
+    finally:
+        os.killpg(victim.pid, signal.SIGINT)  # ninja passes this on to the compilers.
     assert [out for out, _ in outputs] == ["42\n"] * 8, outputs
     assert sum(errors.count("pmpp: building") for _, errors in outputs) == 1
+
+    # As in a container image: the filled cache is read-only.
+    for path in cache, *cache.iterdir():
+        path.chmod(0o555)
+    assert start(*without_root()).communicate()[0] == "42\n"
 
 
 @pytest.mark.slow
@@ -222,9 +239,10 @@ def test_compile_error_is_quoted(cache):
 @pytest.mark.slow
 def test_real_back_end_builds_for_four_architectures_and_loads(tmp_path):
     require_toolkit()
+    library = Path(python("-m", "pmpp", "build", PMPP_CACHE_DIR=tmp_path).stdout.strip())
     script = "import torch, pmpp.native.build as b; b.load(); print(*torch.ops.loaded_libraries)"
-    done = python("-c", script, PMPP_CACHE_DIR=tmp_path)
-    library = Path(next(path for path in done.stdout.split() if "pmpp-torch" in path))
+    done = python("-c", script, PMPP_CACHE_DIR=tmp_path, CUDA_HOME=tmp_path / "no toolkit")
+    assert str(library) in done.stdout
     assert library.name.endswith("-sm80_89_90_100.so")
     # Each piece of machine code records the options that ptxas was given.
     code = library.read_bytes()

@@ -1,10 +1,12 @@
 """What the build and packaging tests share."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from pmpp.native.builder import Unavailable, toolkit
 
@@ -33,6 +35,29 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
+
+
+def pretend_cards(monkeypatch, cards, listed):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: divmod(cards[i], 10))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+
+
+def fake_nvcc(home, script):
+    nvcc = write_files(home, {"bin/nvcc": f"#!/bin/sh\n{script}\n"}) / "bin/nvcc"
+    nvcc.chmod(0o755)
+    return nvcc
+
+
+def without_root():
+    """Starts a command line so that permissions bind it, even if the tests run as root."""
+    if os.geteuid():
+        return []
+    prefix = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
+    if not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("root can write anywhere, and setpriv cannot take that away")
+    return prefix
 
 
 def require_toolkit():

@@ -1,6 +1,7 @@
 """Loads the CUDA back end's library, and builds it first if neither package nor cache has it."""
 
 import contextlib
+import glob
 import os
 import sys
 import threading
@@ -9,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from pmpp import csrc
+from pmpp import csrc, files
 from pmpp.native.builder import Unavailable, compiler, targets, toolkit
 from pmpp.native.builder.recipe import Recipe
 
-__all__ = ["Unavailable", "cache_folder", "library", "load"]
+__all__ = ["Unavailable", "cache_folder", "find", "library", "load", "open_library", "tools_for"]
 
 SOURCES = Path(csrc.__file__).parent
 #: Where `setup.py` puts a library that it built ahead of time.
@@ -35,7 +36,7 @@ def load() -> None:
     with _threads:
         if not _loaded and _failure is None:
             try:
-                _open(library(Recipe.read(SOURCES, targets.for_first_use())))
+                open_library(library(Recipe.read(SOURCES, targets.for_first_use())))
                 _loaded = True
             except Unavailable as error:
                 _failure = str(error)
@@ -45,15 +46,45 @@ def load() -> None:
 
 def library(recipe: Recipe) -> Path:
     """The library for `recipe`. Of processes that ask at once, one builds and the rest wait."""
+    try:
+        return find(recipe) or _build(recipe, cache_folder())
+    except OSError as error:
+        raise _unwritable(error) from error
+
+
+def find(recipe: Recipe) -> Path | None:
+    """The library for `recipe`, if the package or the cache has it."""
+    with contextlib.suppress(OSError):  # A cache that cannot be searched holds nothing.
+        return recipe.find_in(PREBUILT) or recipe.find_in(cache_folder())
+    return None
+
+
+def tools_for(recipe: Recipe) -> toolkit.Toolkit:
+    """The toolkit that would build `recipe`. Raises what stands in the way, and builds nothing."""
     if sys.platform != "linux":
         raise Unavailable(f"the CUDA back end builds only on Linux, and this is {sys.platform}")
-    cache = cache_folder()
     try:
-        return recipe.find_in(PREBUILT) or recipe.find_in(cache) or _build(recipe, cache)
+        tools = toolkit.find()
+        compiler.check_tools(recipe, tools)
+        if reason := files.why_unwritable(cache_folder()):
+            raise _unwritable(reason)
+    except Unavailable as error:
+        # Whoever built ahead of time will wonder why a build is needed at all.
+        others = [path for at in (PREBUILT, cache_folder()) for path in _libraries_in(at)]
+        if not others:
+            raise
+        raise Unavailable(
+            f"{error}. A build is needed because {others[0]} is for another torch, pmpp or card"
+        ) from error
+    return tools
+
+
+def open_library(path: Path) -> None:
+    try:
+        torch.ops.load_library(str(path))
     except OSError as error:
         raise Unavailable(
-            f"cannot build into the cache folder {cache} ({error}); "
-            "set PMPP_CACHE_DIR to a folder that you can write to"
+            f"{path} does not load ({error.__cause__ or error}); delete it to have it rebuilt"
         ) from error
 
 
@@ -64,7 +95,7 @@ def cache_folder() -> Path:
 
 
 def _build(recipe: Recipe, cache: Path) -> Path:
-    tools = toolkit.find()
+    tools = tools_for(recipe)
     cache.mkdir(parents=True, exist_ok=True)
     with _threads, _file_lock(cache / f"{recipe.library_name()}.guard"):
         if built_meanwhile := recipe.find_in(cache):
@@ -84,13 +115,15 @@ def _file_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def _open(path: Path) -> None:
-    try:
-        torch.ops.load_library(str(path))
-    except OSError as error:
-        raise Unavailable(
-            f"{path} does not load ({error.__cause__ or error}); delete it to have it rebuilt"
-        ) from error
+def _libraries_in(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(glob.glob("pmpp-*.so", root_dir=folder))]
+
+
+def _unwritable(reason: object) -> Unavailable:
+    return Unavailable(
+        f"cannot build into the cache folder {cache_folder()} ({reason}); "
+        "set PMPP_CACHE_DIR to a folder that you can write to"
+    )
 
 
 def _forget_other_threads() -> None:

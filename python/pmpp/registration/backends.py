@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from pmpp.ops.spec import Op
-from pmpp.problems.card import card_of
+from pmpp.problems.card import Card, card_of
 
 NAMES = ("auto", "cuda", "triton", "torch")
 
@@ -32,12 +32,25 @@ def choose(op: Op, backend: str, device: torch.device) -> str:
     if backend == "auto":
         if device.type != "cuda":
             return "torch"
-        if op.prefers_triton(card_of(device)):
-            return _first_available("triton", "cuda")
-        return _first_available("cuda", "triton")
+        return _first_available(*ranking(op, card_of(device)))
     if reason := _why_unavailable(backend):
         raise RuntimeError(f"pmpp.{op.name}: the {backend} back end cannot run: {reason}")
     return backend
+
+
+def ranking(op: Op, card: Card) -> tuple[str, str]:
+    """The GPU back ends in the order in which "auto" tries them."""
+    return ("triton", "cuda") if op.prefers_triton(card) else ("cuda", "triton")
+
+
+def default_from_environment() -> str:
+    backend = os.environ.get("PMPP_BACKEND") or "auto"
+    if backend not in NAMES:
+        raise ValueError(f"pmpp: PMPP_BACKEND is {backend!r}; it must be one of {NAMES}")
+    return backend
+
+
+_process_default = functools.cache(default_from_environment)
 
 
 def _runs_on(backend: str, device: torch.device) -> bool:
@@ -45,14 +58,6 @@ def _runs_on(backend: str, device: torch.device) -> bool:
         return True
     interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     return backend == "triton" and device.type == "cpu" and interpreting
-
-
-@functools.cache
-def _process_default() -> str:
-    backend = os.environ.get("PMPP_BACKEND") or "auto"
-    if backend not in NAMES:
-        raise ValueError(f"pmpp: PMPP_BACKEND is {backend!r}; it must be one of {NAMES}")
-    return backend
 
 
 @functools.cache

@@ -6,3 +6,7 @@
 
 class Unavailable(RuntimeError):
     """The CUDA back end cannot be built or loaded. The message says why, and how to fix it."""
+
+
+class CompileFailed(Unavailable):
+    """The tools were all there, but did not produce a library."""

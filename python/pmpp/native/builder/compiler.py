@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import Unavailable
+from . import CompileFailed, Unavailable
 from .recipe import CXX_FLAGS, HOPPER_FOLDER, NVCC_FLAGS, Recipe
 from .targets import HOPPER, gencode
 from .toolkit import Toolkit
@@ -31,9 +31,24 @@ cpp_extension.load(
 """
 
 
+def check_tools(recipe: Recipe, toolkit: Toolkit) -> None:
+    """Names a missing tool at once, where the build would fail late and say less."""
+    toolkit.require(recipe.targets)
+    path = _environment()["PATH"]
+    # Either may be a command line, such as "ccache g++".
+    commands = {"CXX": os.environ.get("CXX", "c++"), "CC": os.environ.get("CC") or None}
+    for variable, command in commands.items():
+        if command is not None and not shutil.which((command.split() or [""])[0], path=path):
+            raise Unavailable(
+                f"the compiler {command!r} is not found; install g++, or correct {variable}"
+            )
+    if not shutil.which("ninja", path=path):
+        raise Unavailable("ninja is not found; run `pip install ninja`")
+
+
 def compile_into(folder: Path, recipe: Recipe, toolkit: Toolkit) -> Path:
     """Builds the library. It appears in `folder` whole or not at all."""
-    library = folder / recipe.library_name()
+    library, log = folder / recipe.library_name(), folder / recipe.log_name()
     with tempfile.TemporaryDirectory(prefix="pmpp-build-", ignore_cleanup_errors=True) as name:
         work = Path(name)
         (work / "toolkit").symlink_to(toolkit.home)
@@ -55,15 +70,18 @@ def compile_into(folder: Path, recipe: Recipe, toolkit: Toolkit) -> Path:
             errors="replace",
         )
         if done.returncode:
-            log = library.with_suffix(".log")
-            log.write_text(done.stdout)
-            raise Unavailable(
+            log.write_text(done.stdout, errors="replace")
+            raise CompileFailed(
                 f"the build with {toolkit.nvcc} failed; its whole output is in {log}\n"
                 + _first_errors(done.stdout)
             )
         partial = library.with_suffix(f".{work.name}")
-        shutil.copy(work / "library", partial)
-        partial.replace(library)
+        try:
+            shutil.copy(work / "library", partial)
+            partial.replace(library)
+        finally:
+            partial.unlink(missing_ok=True)
+    log.unlink(missing_ok=True)
     return library
 
 

@@ -43,6 +43,10 @@ class Recipe:
     def library_name(self) -> str:
         return f"{self._prefix()}{'_'.join(map(str, self.targets))}.so"
 
+    def log_name(self) -> str:
+        """Where a failed build leaves its output."""
+        return self.library_name().removesuffix(".so") + ".log"
+
     def find_in(self, folder: Path) -> Path | None:
         """A library of these sources and this torch that runs on all the targets."""
         prefix = self._prefix()

@@ -10,18 +10,16 @@ from . import Unavailable
 
 OLDEST = 80
 HOPPER = 90
-#: For a build with no GPU and no TORCH_CUDA_ARCH_LIST.
-DEFAULT = (80, 89, 90, 100)
 _NAMED = {"Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
 
 
 def for_first_use() -> tuple[int, ...]:
     """The cards at hand. They outrank TORCH_CUDA_ARCH_LIST, which containers set to everything."""
-    return _visible() or _listed() or DEFAULT
+    return visible() or _listed() or _common()
 
 
 def ahead_of_time() -> tuple[int, ...]:
-    return _listed() or _visible() or DEFAULT
+    return _listed() or visible() or _common()
 
 
 def covers(built: Iterable[int], needed: Iterable[int]) -> bool:
@@ -36,10 +34,17 @@ def gencode(arch: int) -> str:
     return f"-gencode=arch=compute_{name},code=sm_{name}"
 
 
-def _visible() -> tuple[int, ...]:
+def visible() -> tuple[int, ...]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = [torch.cuda.get_device_capability(index) for index in range(count)]
     return _supported({10 * major + minor for major, minor in cards}, "this machine")
+
+
+def _common() -> tuple[int, ...]:
+    """For a build with no GPU and no TORCH_CUDA_ARCH_LIST. Blackwell came with CUDA 12.8."""
+    cuda = torch.version.cuda
+    too_old = cuda is not None and tuple(map(int, cuda.split(".")[:2])) < (12, 8)
+    return (80, 89, 90) if too_old else (80, 89, 90, 100)
 
 
 def _listed() -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,15 @@ class Toolkit:
     #: The folder that holds `include` and the runtime library.
     home: Path
 
+    def require(self, targets: Iterable[int]) -> None:
+        known = re.findall(r"compute_(\d+)", _ask(self.nvcc, "--list-gpu-arch"))
+        unknown = [f"sm_{arch}" for arch in targets if str(arch) not in known]
+        if known and unknown:
+            raise Unavailable(
+                f"{self.nvcc} cannot compile for {', '.join(unknown)}; point CUDA_HOME at a newer "
+                "toolkit, or name other architectures in TORCH_CUDA_ARCH_LIST"
+            )
+
 
 def find() -> Toolkit:
     """The first nvcc of torch's major CUDA version. CUDA_HOME, if set, is the only place tried."""
@@ -29,7 +39,7 @@ def find() -> Toolkit:
     major = wanted.partition(".")[0]
     faults = []
     for nvcc in _candidates(wanted):
-        if not nvcc.is_file():
+        if not os.path.isfile(nvcc):
             faults.append(f"{nvcc} does not exist")
         elif not (release := re.search(r"release ((\d+)\.\d+)", _ask(nvcc, "--version"))):
             faults.append(f"{nvcc} does not run")
