@@ -49,6 +49,9 @@ class TinyMachine(Machine):
         call()
         return 0
 
+    def free_bytes(self):
+        return 1 << 30
+
     def card(self):
         return {"name": "Pretend card", "peak_bytes_per_second": 10**9}
 
@@ -134,6 +137,33 @@ def test_interrupted_run_keeps_its_results(bench, monkeypatch):
     assert (code, saved["complete"], list(saved["cases"])) == (130, False, [good.name])
 
 
+def test_shapes(bench):
+    shapes = ["--shape", "3", "2", "4"] * 2 + ["--shape", "1", "4", "3"]
+    code, saved = bench("matmul", *shapes, "--no-compiled")
+    assert (code, [group["name"] for group in saved["groups"]]) == (0, ["matmul-shapes"])
+    assert {
+        name: (case["flops"], case["bytes_moved"]) for name, case in saved["cases"].items()
+    } == {
+        "matmul fp16 3x2x4": (48, 52),
+        "matmul fp16 1x4x3": (24, 38),
+    }
+
+
+def test_shape_too_large_for_the_card(bench, capsys):
+    assert cli.main(["bench", "matmul", "--shape", "32768", "32768", "1"]) == 2
+    assert "--shape 32768 32768 1 needs 10.0 GiB" in capsys.readouterr().err
+
+
+def test_saved_run_prints_and_draws_as_the_run_did(bench, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    charts = [tmp_path / "run.svg", tmp_path / "loaded.svg"]
+    bench("--group", "vadd-small", "vadd-host", "--no-compiled", "--plot", str(charts[0]))
+    printed = capsys.readouterr().out
+    cli.main(["bench", "--load", str(tmp_path / "results.json"), "--plot", str(charts[1])])
+    assert capsys.readouterr().out == printed
+    assert charts[0].read_bytes() == charts[1].read_bytes()
+
+
 def test_gpt2_is_skipped_without_transformers(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     code, saved = bench("--group", "model-gpt2", "--no-compiled")
@@ -161,7 +191,8 @@ def test_verdict(target, value, outcome):
             allowed_bytes=1000,
         ),
     ]
-    assert target.judge(results)[1:] == (pytest.approx(value), outcome)
+    verdict = target.judge(results)
+    assert (verdict.value, verdict.outcome) == (pytest.approx(value), outcome)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +216,11 @@ def test_group_names_are_unique():
         (["bench", "vadd", "--group", "matmul-fp32"], "choose from vadd-dense"),
         (["bench", "--json", "no/such/folder.json"], "cannot write no/such/folder.json"),
         (["bench", "--json", "."], "not a regular file"),
+        (["bench", "--plot", "no/such/folder.png"], "its folder does not exist"),
+        (["bench", "--plot", "chart.gif"], "must end in one of .png, .svg, .pdf"),
+        (["bench", "vadd", "--shape", "1", "2", "3"], "--shape is for matmul"),
+        (["bench", "--load", "no.json"], "cannot read no.json: No such file"),
+        (["bench", "--load", "no.json", "--no-compiled"], "cannot be used with --no-compiled"),
     ],
 )
 def test_mistake_gets_one_line(monkeypatch, capsys, arguments, message):

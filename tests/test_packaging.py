@@ -64,15 +64,20 @@ def requirement(way, checkout):
 
 def assert_runs(site, sources):
     script = "print(build.SOURCES); print(pmpp.vadd(torch.ones(2), torch.ones(2)).tolist())"
-    done = python("-c", USE_INSTALL + script, site, cwd=site.parent)
-    assert done.stdout.splitlines() == [str(sources), "[2.0, 2.0]"]
+    script += "; import runpy; sys.argv = [sys.argv[1] + '/bin/pmpp', 'info']"
+    script += "; runpy.run_path(sys.argv[0], run_name='__main__')"
+    found, result, first, *_ = python(
+        "-c", USE_INSTALL + script, site, cwd=site.parent
+    ).stdout.splitlines()
+    assert (found, result) == (str(sources), "[2.0, 2.0]")
+    assert first.startswith("pmpp ") and str(site.parent) in first
 
 
 @pytest.mark.parametrize("way", ["checkout", "wheel", "sdist", "git"])
 def test_install(checkout, tmp_path, way):
     site = tmp_path / "site"
     install(site, requirement(way, checkout), PMPP_PREBUILD=0)
-    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["pmpp"]
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "pmpp"}
     expected = {Path(to, f) for name, to in FOLDERS.items() for f in shipped(checkout / name)}
     assert shipped(site / "pmpp") == expected
     assert_runs(site, site / "pmpp" / "csrc")
@@ -83,7 +88,7 @@ def test_editable_install(checkout, tmp_path):
     assert_runs(tmp_path / "site", checkout / "csrc")
 
 
-def test_library_built_ahead_of_time_loads_without_nvcc(checkout, tmp_path):
+def test_library_built_ahead_of_time_serves_until_torch_is_upgraded(checkout, tmp_path):
     require_toolkit()
     shutil.rmtree(checkout / "csrc")
     write_files(checkout / "csrc", {"__init__.py": "", **STAND_IN})
@@ -95,3 +100,8 @@ def test_library_built_ahead_of_time_loads_without_nvcc(checkout, tmp_path):
     variables = {"CUDA_HOME": tmp_path, "PMPP_CACHE_DIR": cache, "TORCH_CUDA_ARCH_LIST": "9.0"}
     assert python("-c", script, site, cwd=tmp_path, **variables).stdout == "42\n"
     assert not cache.exists()
+
+    del variables["CUDA_HOME"]
+    upgraded = script.replace("build.load()", "torch.version.git_version = 'new'; build.load()")
+    assert python("-c", upgraded, site, cwd=tmp_path, **variables).stdout == "42\n"
+    assert len(list(cache.glob("*.so"))) == 1

@@ -69,6 +69,9 @@ class Machine:
         call()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
     def card(self) -> dict[str, Any]:
         found = torch.cuda.get_device_properties(torch.cuda.current_device())
         # The clock is in kHz, the width in bits, and both edges of the clock carry data.

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
@@ -30,15 +31,16 @@ def in_background(names: Iterable[str], machine: Machine) -> Iterator[None]:
     triton_home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(triton_home, ".triton", "cache"))
 
-    names = [name for name in names if isinstance(CASES[name], KernelCase)]
+    names = [name for name in names if isinstance(CASES.get(name), KernelCase)]
     workers = min(len(names) // CASES_PER_WORKER, _room_for_workers())
     if workers < 2 or not (machine.compiled or "triton" in machine.backends):
         yield
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
-        for name in names:
-            pool.submit(_precompile, name, machine)
+        with _deaf_to_ctrl_c():
+            for name in names:
+                pool.submit(_precompile, name, machine)
         yield
         pool.shutdown()
     finally:
@@ -50,6 +52,16 @@ def start_inductor(machine: Machine) -> None:
     if machine.compiled:
         with contextlib.suppress(Exception), machine.fresh():
             machine.compile(lambda x: x + 1)(machine.random(8, dtype=torch.float32))
+
+
+@contextlib.contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes started in the body stay so. Otherwise each would print a traceback."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _room_for_workers() -> int:

@@ -1,55 +1,44 @@
-"""The results of a run, as text and as JSON."""
+"""The results of a run, and their tables. The fields here are the layout of the JSON file."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from pmpp.bench.case import Measurement
-from pmpp.bench.machine import OURS, versions
-from pmpp.bench.targets import Group, Verdict
+from pmpp.bench.machine import OURS
+from pmpp.bench.targets import MEMORY_SUFFIX, Verdict
 
-#: Raised whenever a field of the JSON file is removed or changes its meaning.
-FORMAT_VERSION = 1
+
+@dataclass(frozen=True)
+class Section:
+    """What a report keeps of a group."""
+
+    name: str
+    title: str
+    cases: list[str]
+    targets: list[Verdict]
+
+    @property
+    def timed(self) -> bool:
+        """A memory group's cases are shown under other groups."""
+        return not self.name.endswith(MEMORY_SUFFIX)
 
 
 @dataclass
 class Report:
-    groups: Sequence[Group]
     card: dict[str, Any]
-    versions: dict[str, str | None] = field(default_factory=versions)
-    results: dict[str, Measurement] = field(default_factory=dict)
+    versions: dict[str, str | None]
+    groups: list[Section]
+    cases: dict[str, Measurement]
 
-    def verdicts(self, group: Group) -> list[Verdict]:
-        results = [self.results.get(case.name, Measurement()) for case in group.cases]
-        return [target.judge(results) for target in group.targets]
+    @property
+    def complete(self) -> bool:
+        return all(name in self.cases for group in self.groups for name in group.cases)
+
+    def results(self, group: Section) -> dict[str, Measurement]:
+        return {name: self.cases[name] for name in group.cases if name in self.cases}
 
     def failed_cases(self) -> list[str]:
-        return [name for name, result in self.results.items() if result.errors]
-
-    def save(self, path: Path) -> None:
-        """Replaces `path` in one step, so that a run cut off at any moment leaves a whole file."""
-        groups = [
-            {
-                "name": group.name,
-                "title": group.title,
-                "cases": [case.name for case in group.cases],
-                "targets": [verdict._asdict() for verdict in self.verdicts(group)],
-            }
-            for group in self.groups
-        ]
-        document = {
-            "format": FORMAT_VERSION,
-            "complete": all(name in self.results for group in groups for name in group["cases"]),
-            "card": self.card,
-            "versions": self.versions,
-            "groups": groups,
-            "cases": {name: asdict(result) for name, result in self.results.items()},
-        }
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_text(json.dumps(document, indent=1) + "\n")
-        partial.replace(path)
+        return [name for name, result in self.cases.items() if result.errors]
 
     def heading(self) -> str:
         installed = ", ".join(
@@ -60,22 +49,24 @@ class Report:
             "Times are in microseconds. In brackets: the best peer's time over ours."
         )
 
-    def section(self, group: Group) -> str:
+    def section(self, group: Section) -> str:
         lines = ["", f"{group.name}: {group.title}"]
-        if group.timed:
+        if group.timed and self.results(group):
             lines += self._table(group)
-        for target, value, outcome in self.verdicts(group):
-            number = f"{value:.3f}" if isinstance(value, float) else value
-            lines.append(f"  {outcome}: {target}" + ("" if value is None else f" (got {number})"))
+        for verdict in group.targets:
+            number = f"{verdict.value:.3f}" if isinstance(verdict.value, float) else verdict.value
+            got = "" if number is None else f" (got {number})"
+            lines.append(f"  {verdict.outcome}: {verdict.target}{got}")
         return "\n".join(lines)
 
     def summary(self) -> str:
-        outcomes = [verdict.outcome for group in self.groups for verdict in self.verdicts(group)]
+        outcomes = [verdict.outcome for group in self.groups for verdict in group.targets]
         counts = ", ".join(f"{outcomes.count(each)} {each}" for each in dict.fromkeys(outcomes))
-        return "\n".join(["", f"Targets: {counts}", *(f"FAILED {n}" for n in self.failed_cases())])
+        lines = ["", f"Targets: {counts or 'none'}", *(f"FAILED {n}" for n in self.failed_cases())]
+        return "\n".join(lines if self.complete else [*lines, "The run was cut short."])
 
-    def _table(self, group: Group) -> list[str]:
-        results = {case.name: self.results[case.name] for case in group.cases}
+    def _table(self, group: Section) -> list[str]:
+        results = self.results(group)
         seen = dict.fromkeys(n for each in results.values() for n in (*each.seconds, *each.errors))
         names = [n for n in OURS if n in seen] + [n for n in seen if n not in (*OURS, "case")]
         rows = [["case", "timer", *names, "rate"]]
@@ -96,7 +87,7 @@ class Report:
         if name and result.bytes_moved:
             rate, peak = (
                 result.bytes_moved / result.seconds[name],
-                self.card["peak_bytes_per_second"],
+                self.card.get("peak_bytes_per_second"),
             )
             return f"{name} {rate / 1e12:.2f} TB/s" + (
                 f", {rate / peak:.0%} of peak" if peak else ""

@@ -2,28 +2,31 @@
 
 import sys
 import time
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from pmpp.bench.case import Case, Measurement
-from pmpp.bench.machine import Machine
-from pmpp.bench.report import Report
+from pmpp.bench.machine import Machine, versions
+from pmpp.bench.report import Report, Section
+from pmpp.bench.targets import Group
 
 
-def run(report: Report, machine: Machine, json_path: Path | None = None) -> None:
-    """Fills `report`. Tables go to standard output; progress and failures to standard error."""
-    total = len({case.name for group in report.groups for case in group.cases})
+def run(groups: Sequence[Group], machine: Machine, after_case: Callable[[Report], None]) -> Report:
+    """Tables go to standard output; progress and failures to standard error."""
+    report = Report(machine.card(), versions(), [], {})
+    total = len({case.name for group in groups for case in group.cases})
     start = time.monotonic()
     print(report.heading(), flush=True)
-    for group in report.groups:
+    for index, group in enumerate(groups):
         for case in group.cases:
-            if case.name in report.results:
+            if case.name in report.cases:
                 continue
-            note(f"[{len(report.results) + 1}/{total} {time.monotonic() - start:.0f}s] {case.name}")
-            report.results[case.name] = _measure(case, machine)
-            if json_path:
-                report.save(json_path)
-        print(report.section(group), flush=True)
+            note(f"[{len(report.cases) + 1}/{total} {time.monotonic() - start:.0f}s] {case.name}")
+            report.cases[case.name] = _measure(case, machine)
+            report.groups = [_judge(each, report) for each in groups]
+            after_case(report)
+        print(report.section(report.groups[index]), flush=True)
     print(report.summary(), flush=True)
+    return report
 
 
 def note(text: str) -> None:
@@ -39,3 +42,9 @@ def _measure(case: Case, machine: Machine) -> Measurement:
     if result.skipped:
         note(f"  skipped: {result.skipped}")
     return result
+
+
+def _judge(group: Group, report: Report) -> Section:
+    names = [case.name for case in group.cases]
+    results = [report.cases.get(name, Measurement()) for name in names]
+    return Section(group.name, group.title, names, [each.judge(results) for each in group.targets])

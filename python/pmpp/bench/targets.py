@@ -3,15 +3,17 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pmpp.bench.case import Case, Measurement
 from pmpp.bench.machine import OURS
 
 BOTH = ("cuda", "triton")
+MEMORY_SUFFIX = "-memory"
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True)
+class Verdict:
     target: str
     value: float | None
     #: "met", "missed", "failed" if a case did, or "not measured".
@@ -72,16 +74,12 @@ class Group:
     def op(self) -> str:
         return self.name.partition("-")[0]
 
-    @property
-    def timed(self) -> bool:
-        return any(isinstance(target, Speed) for target in self.targets)
-
 
 def memory_group(op: str, groups: Sequence[Group], allowance: str) -> Group:
     """Holds every case of `groups` to its allowance, in all back ends."""
     cases = {case.name: case for group in groups for case in group.cases}
     targets = [Memory(allowance, backend) for backend in OURS]
-    return Group(f"{op}-memory", "Memory of calls with out=", list(cases.values()), targets)
+    return Group(op + MEMORY_SUFFIX, "Memory of calls with out=", list(cases.values()), targets)
 
 
 def _without_value(text: str, results: Sequence[Measurement], needed: Sequence[str]) -> Verdict:

@@ -1,6 +1,7 @@
 """matmul against cuBLAS, which is what eager torch calls. Shapes are M×N×K."""
 
 import random
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -45,6 +46,16 @@ def _case(
     name = f"matmul {_NAMES[dtype]} {m}x{n}x{k}"
     name += " b.T" * transposed + f" batch of {batch}" * bool(batch)
     return KernelCase(name, operands, pmpp.matmul, _product, flops=2 * m * n * k * (batch or 1))
+
+
+def of_shapes(shapes: Iterable[tuple[int, int, int]]) -> Group:
+    """The user's own shapes, which have no target."""
+    return Group("matmul-shapes", "fp16, from --shape", [_case(*shape) for shape in shapes], [])
+
+
+def bytes_to_measure(m: int, n: int, k: int) -> int:
+    """A shape's operands and one copy; two results, and three of their size to compare them."""
+    return 2 * (2 * (m + n) * k + 5 * m * n)
 
 
 def _random_cases() -> list[KernelCase]:

@@ -1,0 +1,37 @@
+"""Build the CUDA back end into the cache, so that no later call waits. Needs no GPU."""
+
+import argparse
+import contextlib
+import warnings
+
+from pmpp.cli.errors import CommandError, CommandFailed
+from pmpp.native import build
+from pmpp.native.builder import CompileFailed, Unavailable, targets
+from pmpp.native.builder.recipe import Recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "It builds for TORCH_CUDA_ARCH_LIST, else the visible cards, else 8.0, 8.9, 9.0 and 10.0, "
+        "and prints the library's path. PMPP_CACHE_DIR moves the cache."
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        recipe = Recipe.read(build.SOURCES, targets.ahead_of_time())
+        library = build.library(recipe)
+        build.open_library(library)
+    except CompileFailed as error:
+        raise CommandFailed(str(error)) from error
+    except Unavailable as error:
+        raise CommandError(str(error)) from error
+    print(library)
+    with contextlib.suppress(Unavailable):  # No build would suit this machine's cards.
+        if not build.find(Recipe(recipe.files, targets.visible())):
+            warnings.warn(
+                "TORCH_CUDA_ARCH_LIST leaves out a card of this machine, so a first call here "
+                "would build again",
+                stacklevel=1,
+            )
+    return 0

@@ -1,0 +1,72 @@
+"""Convert a picture to grey, on the GPU if there is one."""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import torch
+
+import pmpp
+from pmpp.cli import health, output
+from pmpp.cli.errors import CommandError
+from pmpp.registration import backends
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It needs Pillow. OUT is written whole or not at all."
+    parser.add_argument("input", type=Path, metavar="IN", help="any picture that Pillow reads")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        required=True,
+        help="its suffix picks the format: .png, .jpg, .tif, .webp, .bmp, .gif or .pgm",
+    )
+    parser.add_argument(
+        "--standard",
+        choices=("pillow", "opencv", "torchvision"),
+        help="give exactly that library's grey levels",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        from pmpp.cli import picture
+    except ImportError as error:
+        raise CommandError(f"it needs Pillow ({error}); run `pip install pillow`") from error
+
+    source, target = arguments.input, arguments.output
+    output.check_suffix(target, picture.FORMATS)
+    output.check_writable(target)
+    found = picture.read(source)
+    if found.frames > 1:
+        if target.exists() and target.samefile(source):
+            raise CommandError(f"{source} has {found.frames} frames; replacing it would keep one")
+        warnings.warn(f"only the first of {found.frames} frames is converted", stacklevel=1)
+    if found.image.mode == "RGB":
+        grey = _convert(picture.to_tensor(found.image), arguments.standard)
+        found = found._replace(image=picture.from_tensor(grey))
+    output.write(target, picture.encode(found, target))
+    return 0
+
+
+def _convert(colour: torch.Tensor, standard: str | None) -> torch.Tensor:
+    device, backend = _where()
+    return pmpp.grayscale(colour.to(device), standard=standard, backend=backend).cpu()
+
+
+def _where() -> tuple[str, str]:
+    """A device and a back end. All give the same levels, so the quickest to start is best."""
+    if health.why_no_gpu():
+        return "cpu", "torch"
+    states = {"cuda": health.cuda(), "triton": health.triton()}
+    if (named := backends.default_from_environment()) != "auto":
+        if named in states and states[named].faults:
+            raise CommandError(f"PMPP_BACKEND is {named!r}, but {states[named].faults[0]}")
+        return "cuda", named
+    for name, state in states.items():
+        if not (state.faults or state.needs_build):
+            return "cuda", name
+    warnings.warn("using the CPU, since no GPU back end is ready; see `pmpp info`", stacklevel=1)
+    return "cpu", "torch"

@@ -1,0 +1,85 @@
+"""Show versions, cards and which back ends work. Builds nothing."""
+
+import argparse
+from collections.abc import Mapping
+
+import torch
+
+from pmpp import files, tuning
+from pmpp.bench.machine import versions
+from pmpp.cli import health
+from pmpp.native import build
+from pmpp.problems.card import card_of
+from pmpp.registration import backends, library
+
+_LABEL_WIDTH = 18
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit code is 0 whatever it finds."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    found = versions()
+    _show("pmpp", f"{found['pmpp']}, in {build.PREBUILT.parent.parent}")
+    _show("Python", f"{found['python']}")
+    _show(
+        "torch", f"{found['torch']}, for " + (f"CUDA {found['cuda']}" if found["cuda"] else "CPU")
+    )
+    _show("Triton", found["triton"] or "not installed")
+    _show("GPU", *(_cards() or ["none"]))
+    print()
+    states = {"cuda": health.cuda(), "triton": health.triton()}
+    for name, state in states.items():
+        verdict = "does not work" if state.faults else "works"
+        _show(f'backend="{name}"', verdict, *(f"- {line}" for line in state.faults + state.remarks))
+    _show('backend="torch"', "works")
+    _show('backend="auto"', _auto(states))
+    print()
+    _show("Cache", _cache())
+    _show("Triton configs", tuning.summary())
+    for mistake in health.mistakes_in_environment():
+        _show("Environment", mistake)
+    return 0
+
+
+def _show(label: str, *lines: str) -> None:
+    print(label.ljust(_LABEL_WIDTH) + f"\n{' ' * _LABEL_WIDTH}".join(lines), flush=True)
+
+
+def _cards() -> list[str]:
+    count = 0 if health.why_no_gpu() else torch.cuda.device_count()
+    return [
+        f"{index}: {card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        for index, card in enumerate(map(torch.cuda.get_device_properties, range(count)))
+    ]
+
+
+def _auto(states: Mapping[str, health.Health]) -> str:
+    try:
+        default = backends.default_from_environment()
+    except ValueError:
+        return "does not work, because of PMPP_BACKEND"
+    if health.why_no_gpu():
+        return "torch, on the CPU"
+    working = [name for name, state in states.items() if not state.faults]
+    if default != "auto":
+        gpu = f"{default} on a GPU, as PMPP_BACKEND says"
+        gpu += "" if default in (*working, "torch") else ", which does not work"
+    elif not working:
+        gpu = 'does not work on a GPU, so pass backend="torch"'
+    else:
+        card = card_of(torch.device("cuda", 0))
+        choices = {
+            op.name: min(working, key=backends.ranking(op, card).index) for op in library.OPS
+        }
+        names = set(choices.values())
+        each = ", ".join(f"{name} for {op}" for op, name in choices.items())
+        gpu = f"{each if len(names) > 1 else names.pop()} on a GPU"
+    return f"{gpu}; torch on the CPU"
+
+
+def _cache() -> str:
+    folder = build.cache_folder()
+    reason = files.why_unwritable(folder)
+    return f"{folder}, which cannot be written ({reason})" if reason else str(folder)
