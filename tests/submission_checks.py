@@ -106,15 +106,15 @@ def check_binding(path, stand_in):
     memory = "memory shape=4 strides=1 dtype=float32 scratch=16\n"
     plan = memory + (
         "axpy buffers=scratch,x,y offsets=0,0,0 count=4 scale=2\n"
-        "axpy buffers=out,scratch,absent offsets=0,0,0 count=4 scale=1"
+        "axpy buffers=out,scratch,y offsets=0,0,0 count=4 scale=1"
     )
     x, y, out = torch.arange(4.0), torch.ones(4), torch.zeros(4)
     assert not binding.run((x, y, out))
-    binding.prepare_and_run((x, y, out), "x y out scratch absent", plan)
-    assert out.tolist() == [2, 3, 4, 5]
+    binding.prepare_and_run((x, y, out), "x y out", plan)
+    assert out.tolist() == [3, 4, 5, 6]
     references = sys.getrefcount(x), x._use_count()
     assert binding.run([y, x, out])
-    assert out.tolist() == [1, 3, 5, 7]
+    assert out.tolist() == [1, 4, 7, 10]
     assert (sys.getrefcount(x), x._use_count()) == references
     others = (None, x.int(), x[:3], x.to_sparse(), x.to("meta"), torch._neg_view(x), out)
     assert not any(binding.run((other, y, out)) for other in others)

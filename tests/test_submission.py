@@ -118,6 +118,8 @@ def test_cuda_file_plans_as_the_library_does_and_holds_those_kernels(op):
             expected = PLANNERS[op].plan(library.describe(*arguments, **options), card)
             assert own.text((), (), contract.dtype) == expected.text((), (), contract.dtype)
             planned.update(step.kernel for step in own.steps)
+            buffers = {buffer.name for step in own.steps for buffer in step.buffers}
+            assert buffers <= {*contract.shapes, "scratch"}
     assert len(planned) > 1
     assert planned <= set(file["KERNELS"])
 

@@ -15,16 +15,10 @@ namespace {
 // Signatures kept: host memory against planning again.
 constexpr size_t kCapacity = 4096;
 
-struct Prepared {
-  Plan plan;
-  // Those past the items of `data` are absent tensors.
-  size_t argument_count;
-};
-
-using Values = c10::SmallVector<c10::IValue, 8>;
+using Values = c10::SmallVector<c10::IValue, 3>;
 
 // Never destroyed: at exit, CUDA may already be gone.
-auto& plans = *new std::unordered_map<Signature, std::shared_ptr<Prepared>, Signature::Hash>;
+auto& plans = *new std::unordered_map<Signature, std::shared_ptr<const Plan>, Signature::Hash>;
 PyObject *tensor_type, *cdata_name;
 
 // Empty unless `data` is a tuple or list of plain tensors.
@@ -47,13 +41,12 @@ Values tensors_of(PyObject* data) {
 
 Signature signature_of(const Values& values) { return {values, &values.back().toTensor()}; }
 
-void launch(std::shared_ptr<Prepared> prepared, Values& values) {
-  const size_t out = values.size() - 1;
-  values.resize(prepared->argument_count);
-  prepared->plan.run_into(values, values[out].toTensor());
+// The plan is held by value: allocating scratch may run Python, which may let the cache be cleared.
+void launch(std::shared_ptr<const Plan> plan, const Values& values) {
+  plan->run_into(values, values.back().toTensor());
 }
 
-PyObject* raise(const std::exception& error) {
+PyObject* report(const std::exception& error) {
   const auto* own = dynamic_cast<const c10::Error*>(&error);
   PyErr_SetString(PyExc_RuntimeError, own ? own->what_without_backtrace() : error.what());
   return nullptr;
@@ -61,36 +54,35 @@ PyObject* raise(const std::exception& error) {
 
 // run(data): launches the plan for `data`, and returns whether there was one.
 PyObject* run(PyObject*, PyObject* data) try {
-  Values values = tensors_of(data);
+  const Values values = tensors_of(data);
   const auto found = values.empty() ? plans.end() : plans.find(signature_of(values));
   if (found == plans.end()) Py_RETURN_FALSE;
   launch(found->second, values);
   Py_RETURN_TRUE;
 } catch (const std::exception& error) {
-  return raise(error);
+  return report(error);
 }
 
-// prepare_and_run(data, names, text): for checked `data`, the names of its buffers, and its plan.
+// prepare_and_run(data, names, text): for checked `data`, the names of its items, and its plan.
 PyObject* prepare_and_run(PyObject*, PyObject* arguments) try {
   PyObject* data;
   const char *names, *text;
   if (!PyArg_ParseTuple(arguments, "Oss", &data, &names, &text)) return nullptr;
-  Values values = tensors_of(data);
+  const Values values = tensors_of(data);
   TORCH_CHECK(!values.empty(), "pmpp: an item of data has no memory");
 
   std::vector<c10::Argument> parameters;
   std::istringstream words(names);
   for (std::string name; words >> name;) parameters.emplace_back(name);
   const c10::FunctionSchema schema("custom_kernel", "", parameters, {});
-  const auto prepared =
-      std::make_shared<Prepared>(Prepared{Plan(text, schema, values), parameters.size()});
+  const auto plan = std::make_shared<const Plan>(text, schema, values);
 
   if (plans.size() >= kCapacity) plans.clear();
-  plans.emplace(signature_of(values), prepared);
-  launch(prepared, values);
+  plans.emplace(signature_of(values), plan);
+  launch(plan, values);
   Py_RETURN_NONE;
 } catch (const std::exception& error) {
-  return raise(error);
+  return report(error);
 }
 
 PyMethodDef methods[] = {

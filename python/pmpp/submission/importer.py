@@ -1,13 +1,13 @@
 """Imports embedded modules as a private package, so that an installed pmpp is left alone."""
 
-import importlib.abc
-import importlib.machinery
 import re
 import sys
 from collections.abc import Mapping
+from importlib.abc import SourceLoader
+from importlib.machinery import ModuleSpec
 
 
-class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class Importer(SourceLoader):
     """Serves `files`, which are keyed by their paths inside pmpp, as the package `package`.
 
     As a source loader it also serves `inspect.getsource`, through which Triton reads a kernel.
@@ -22,11 +22,10 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         if self._package not in sys.modules:
             sys.meta_path.insert(0, self)
 
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
-        path = self.get_filename(name)
-        if path not in self._files:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if self.get_filename(name) not in self._files:
             return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=self.is_package(name))
+        return ModuleSpec(name, self, is_package=self.is_package(name))
 
     def get_filename(self, name: str) -> str:
         path = name.replace(".", "/")

@@ -30,10 +30,8 @@ def serve(
             problem = describe(*contract.arguments(data), **contract.options)
             plan = planner(problem, card_of(out.device))
         extension.load_kernels([step.kernel for step in plan.steps])
-        # The op's optional tensors come after `data`'s, and are absent.
-        used = [buffer.name for step in plan.steps for buffer in step.buffers]
-        names = " ".join(dict.fromkeys([*contract.shapes, *used]))
-        binding.prepare_and_run(data, names, plan.text(out.shape, out.stride(), out.dtype))
+        text = plan.text(out.shape, out.stride(), out.dtype)
+        binding.prepare_and_run(data, " ".join(contract.shapes), text)
 
     def custom_kernel(data: Data) -> torch.Tensor:
         if not run(data):

@@ -47,7 +47,7 @@ SIZES = {
     ],
 }
 #: A size at which the host's time shows, and one at which only the GPU's does.
-_TIMED = {
+_TIMED: dict[str, list[Sizes]] = {
     "vadd": _squares(1024, 8192),
     "grayscale": _squares(512, 8192),
     "matmul": [(128, 128, 128), (4096, 5120, 4096)],
