@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -110,10 +111,12 @@ def _compile(kernels: Iterable[Kernel], scratch: Scratch) -> None:
     room = torch.cuda.mem_get_info(scratch.device)[0] // (4 * scratch.bytes)
     threads = max(min(_MAX_THREADS, len(os.sched_getaffinity(0)), room), 1)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="pmpp-tuning")
-    try:
-        list(pool.map(partial(_first_launch, scratch, torch.cuda.current_stream()), kernels))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Triton's compiler saves and restores the warning filters, which threads do out of order.
+    with warnings.catch_warnings():
+        try:
+            list(pool.map(partial(_first_launch, scratch, torch.cuda.current_stream()), kernels))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _first_launch(scratch: Scratch, stream: torch.cuda.Stream, kernel: Kernel) -> None:
