@@ -17,6 +17,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("PMPP_BACKEND", None)
+os.environ.pop("PMPP_AUTOTUNE", None)
 # This cache is keyed on the graph above pmpp's registration, so it would hide a change there.
 torch._functorch.config.enable_autograd_cache = False
 
@@ -63,7 +64,23 @@ def mend_interpreter():
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
+def fuse_in_interpreter():
+    """The interpreter's own fma rounds its product."""
+    import numpy as np
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def fused(self, x, y, z):
+        # For fp64 no type is wide enough, and a wider one would spoil even plain sums.
+        wide = np.float64 if z.data.dtype == np.float64 else np.longdouble
+        exact = x.data.astype(wide) * y.data + z.data
+        return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    InterpreterBuilder.create_fma = fused
+
+
 def pytest_configure(config):
+    if not HAS_GPU:
+        fuse_in_interpreter()
     if not HAS_GPU and version("triton").startswith("3.6."):
         mend_interpreter()
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")

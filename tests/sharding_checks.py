@@ -93,6 +93,14 @@ def check_case(mesh, backend, functions, inputs, options, expected):
     torch.testing.assert_close(result.detach().full_tensor(), reference)
 
 
+def check_a_sharded_k_of_ones(mesh, backend):
+    a, b = (
+        distribute(torch.ones(2, 4), mesh, Shard(1)),
+        distribute(torch.ones(4, 2), mesh, Shard(0)),
+    )
+    assert pmpp.matmul(a, b, backend=backend).full_tensor().tolist() == [[4, 4], [4, 4]]
+
+
 def check_other_reductions(mesh):
     local = torch.tensor([1, 5]) if dist.get_rank() else torch.tensor([4, 2])
     ones = torch.ones(2, dtype=torch.int64)
@@ -143,6 +151,7 @@ def main(rank, store, backend):
     for case in CASES:
         print(case[0][0].__name__, *case[1:])
         check_case(mesh, backend, *case)
+    check_a_sharded_k_of_ones(mesh, backend)
     check_other_reductions(mesh)
     check_ddp()
     check_tensor_parallel(mesh)

@@ -103,23 +103,6 @@ def test_out_is_a_view(sample, mode, dynamic):
     assert_same_bits(other, torch.stack([zero, expected, zero, zero]))
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_writes_are_ordered_and_stay_in_their_view(opaque, dynamic):
-    @torch.compile(fullgraph=True, dynamic=dynamic)
-    def run(u, v, a, b, c, ones, buffer):
-        P.vadd(u, v, out=u, backend=opaque.backend)
-        P.vadd(u, v, out=v, backend=opaque.backend)
-        P.vadd(ones, ones, out=buffer[2], backend=opaque.backend)
-        P.vadd(a, b, out=c, backend=opaque.backend)
-        return (c * c).sum()
-
-    values = [[1, 2], [10, 20]], [1, 2], [3, 4], [1, 1], [1, 1, 1], [[0] * 3] * 4
-    x, *rest, buffer = (torch.tensor(v, dtype=torch.half, device=opaque.device) for v in values)
-    assert run(x[0], x[1], *rest, buffer).item() == 52
-    assert x.tolist() == [[11, 22], [21, 42]]
-    assert buffer.tolist() == [[0] * 3, [0] * 3, [2] * 3, [0] * 3]
-
-
 @each_op
 def test_inference_mode(sample, opaque):
     op = sample.on(opaque.backend)

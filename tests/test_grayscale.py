@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from grayscale_cases import DTYPES, LAYOUTS, noise, oracle, random_case
+from grayscale_cases import DTYPES, LAYOUTS, noise, oracle
 from support import Guarded, assert_same_bits
 
 import pmpp
@@ -16,16 +16,8 @@ PRIMARIES = [[255, 0, 0], [0, 255, 0], [0, 0, 255]]
 
 
 @pytest.fixture
-def grayscale(target, monkeypatch):
+def grayscale(target):
     """The op on `target`, for an image on any device."""
-    if target.interpreted:
-        from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-        def fused(self, x, y, z):  # The interpreter's own fma rounds twice.
-            exact = x.data.astype(np.longdouble) * y.data + z.data
-            return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
-
-        monkeypatch.setattr(InterpreterBuilder, "create_fma", fused)
 
     def call(image, **options):
         return pmpp.grayscale(image.to(target.device), backend=target.backend, **options)
@@ -97,16 +89,6 @@ def test_layouts(grayscale, target, layout, dtype, out_dtype):
     assert grayscale(image, out_dtype=out_dtype, out=out.tensor) is out.tensor
     assert_same_bits(out.tensor, oracle(image, out_dtype=out_dtype))
     out.assert_intact()
-
-
-@pytest.mark.parametrize("batch", range(4))
-def test_random_cases(grayscale, target, batch):
-    dtypes = [dtype for dtype in DTYPES if not (target.interpreted and dtype == BF16)]
-    count = 15 if target.backend == "triton" else 200  # Triton compiles for nearly every case.
-    for seed in range(batch * count, (batch + 1) * count):
-        case = random_case(seed, target.device, dtypes)
-        grayscale(case.image, **case.options, out=case.out.tensor)
-        case.verify()
 
 
 def test_one_channel_is_a_copy(grayscale, target):

@@ -1,11 +1,10 @@
 """matmul's results in every back end: shapes, layouts and the epilogue."""
 
 import math
-import random
 
 import pytest
 import torch
-from matmul_support import ACTIVATIONS, BFLOAT, DTYPES, FLOAT, HALF, integers, normal, oracle
+from matmul_support import ACTIVATIONS, BFLOAT, FLOAT, HALF, integers, normal, oracle
 from support import Guarded, assert_same_bits
 
 import pmpp
@@ -72,58 +71,6 @@ def test_shapes_as_torch(target, a_shape, b_shape):
     result = pmpp.matmul(a, b, backend=target.backend)
     assert_same_bits(result, oracle(a, b).to(HALF))
     assert result.is_contiguous()
-
-
-def random_strides(rng, shape):
-    """Strides of a permuted, padded or stepped tensor, and an offset."""
-    order = list(range(len(shape)))[::-1]
-    if rng.random() < 0.5:
-        rng.shuffle(order)
-    aligned = rng.random() < 0.6
-    strides, step = [0] * len(shape), 1 if aligned else rng.choice([1, 1, 2])
-    for axis in order:
-        strides[axis] = step
-        step *= shape[axis]
-        step += -step % 8 if aligned else rng.choice([0, 1, 3])
-    return strides, rng.choice([0, 8] if aligned else [0, 1, 3])
-
-
-def random_view(rng, shape, dtype, device):
-    """Whole numbers in a random layout, with NaN in every gap so that a stray read shows."""
-    strides, offset = random_strides(rng, shape)
-    extent = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    storage = torch.full((offset + extent + 64,), math.nan, dtype=dtype, device=device)
-    view = storage.as_strided(shape, strides, offset)
-    return view.copy_(integers(*shape, dtype=dtype, device=device))
-
-
-@pytest.mark.parametrize("seed", range(18))
-def test_random_shapes_and_layouts(target, seed):
-    rng = random.Random(seed)
-    dtype, device = DTYPES[seed % 3], target.device
-    m, n, k = (rng.choice([1, 7, 16, 40, 65, 136]) for _ in range(3))
-    k += rng.choice([0, 128])
-    batch = [rng.choice([2, 3]) for _ in range(rng.choice([0, 0, 1, 2]))]
-
-    def thinned(sizes):
-        return [1 if rng.random() < 0.3 else size for size in sizes]
-
-    a = random_view(rng, (*thinned(batch), m, k), dtype, device)
-    b = random_view(rng, (*thinned(batch), k, n), dtype, device)
-    shape = oracle(a, b).shape
-    bias, residual = (
-        random_view(rng, thinned(shape), rng.choice([dtype, FLOAT]), device)
-        if rng.random() < 0.5
-        else None
-        for _ in range(2)
-    )
-    activation, out_dtype = rng.choice([None, "relu"]), rng.choice([dtype, FLOAT])
-    strides, offset = random_strides(rng, shape)
-    out = Guarded(shape, out_dtype, device, strides=strides, offset=offset)
-    options = {"activation": activation, "out_dtype": out_dtype, "backend": target.backend}
-    pmpp.matmul(a, b, bias, residual, **options, out=out.tensor)
-    assert_same_bits(out.tensor, oracle(a, b, bias, residual, activation).to(out_dtype))
-    out.assert_intact()
 
 
 @pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from support import Guarded, assert_same_bits
-from vadd_cases import ADDABLE, FLOATS, LAYOUTS, UNSIGNED, random_call, values
+from vadd_cases import ADDABLE, FLOATS, LAYOUTS, UNSIGNED, values
 
 import pmpp
 from pmpp.problems.card import card_of
@@ -15,13 +15,6 @@ from pmpp.problems.vadd import describe
 
 # The interpreter computes with NumPy, which warns of the infinities and NaN that are tested.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def expected_sum(target, a, b, alpha=1):
-    if target.interpreted:  # torch's CPU kernel may leave a 0-dim operand unrounded.
-        dtype = torch.result_type(a, b)
-        a, b = a.to(dtype), b.to(dtype)
-    return torch.add(a, b, alpha=alpha)
 
 
 def dtypes_of(target, dtypes):
@@ -63,18 +56,6 @@ def test_promotion(target, first):
         if len(dtypes_of(target, pair)) == 2:
             a, b = (values(256, dtype, target.device) for dtype in pair)
             assert_same_bits(pmpp.vadd(a, b, backend=target.backend), a + b)
-
-
-@pytest.mark.parametrize("batch", range(6))
-def test_random_calls(target, batch):
-    count = {"torch": 20, "triton": 10, "cuda": 150}[target.backend]
-    for seed in range(batch * count, (batch + 1) * count):
-        on_cpu = target.device == "cpu"
-        a, b, alpha, out = random_call(seed, target.device, dtypes_of(target, ADDABLE), on_cpu)
-        pmpp.vadd(a, b, alpha=alpha, backend=target.backend, out=out.tensor)
-        print("seed", seed)
-        assert_same_bits(out.tensor, expected_sum(target, a, b, alpha).to(out.tensor.dtype))
-        out.assert_intact()
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import re
 import pytest
 import torch
 from triton_compile import Case, compile_launches
-from vadd_cases import LAYOUTS, random_call
+from trust import random_cases
+from vadd_cases import LAYOUTS
 
+import pmpp
 from pmpp.native.plans.vadd import plan
 from pmpp.problems.card import H100
 from pmpp.problems.vadd import describe
@@ -62,8 +64,10 @@ def test_a_huge_tensor_is_added_in_pieces():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_pieces_cover_each_element_once(seed):
-    a, b, alpha, out = random_call(seed, "cpu")
-    problem = describe(out.tensor, a, b, alpha=alpha)
+    case = random_cases.case(seed, "cpu", "vadd", "torch")
+    a, b = (each.meta() for each in case.inputs)
+    out = case.out_layout.meta() if case.out_layout else pmpp.vadd(a, b)
+    problem = describe(out, a, b, alpha=1)
     covered = []
     for starts, piece in problem.pieces(limit=500):
         assert piece.elements <= 500

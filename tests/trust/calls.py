@@ -27,7 +27,8 @@ def cuda_plan(case):
     """The plan for a case that names its card."""
     with precision_of(case):
         forced = () if case.forced is None else (case.forced,)
-        return planner_of(case).plan(case.problem(), case.card, *forced)
+        options = {"keep_sums": True} if case.keeps_sums else {}
+        return planner_of(case).plan(case.problem(), case.card, *forced, **options)
 
 
 def call(case, tensors, out):
@@ -45,7 +46,11 @@ def call(case, tensors, out):
         first, *others = tensors
         first = first.as_strided((1, *first.shape), (next(_fresh_strides), *first.stride()))
         with mock.patch.object(planner_of(case), "plan", return_value=cuda_plan(case)) as planner:
-            function(first, *others, out=out[None])
+            if case.keeps_sums:
+                options = {"activation": case.options["activation"], "backend": "cuda"}
+                out.copy_(torch.ops.pmpp._matmul_activated(first, *others[:2], **options)[1][0])
+            else:
+                function(first, *others, out=out[None])
         planner.assert_called_once()
         return out
 

@@ -70,6 +70,8 @@ class Case:
     #: The card to plan for in place of the real one, and a tiling or config to force on it.
     card: Card | None = None
     forced: Any = None
+    #: Whether a forced product also writes its activation's input, as in training.
+    keeps_sums: bool = False
 
     def __str__(self):
         return self.name

@@ -4,6 +4,7 @@ import math
 
 import grayscale_cases
 import matmul_support
+import numpy as np
 import torch
 import vadd_cases
 from support import assert_same_bits
@@ -38,7 +39,8 @@ def vadd(case, result, a, b):
 
 
 def grayscale(case, result, image):
-    expected = grayscale_cases.oracle(image, **case.options)
+    with np.errstate(all="ignore"):
+        expected = grayscale_cases.oracle(image.resolve_neg(), **case.options)
     if image.dtype == expected.dtype == torch.float64:  # NumPy has no exact fp64 fma.
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-12, equal_nan=True)
     else:

@@ -140,6 +140,8 @@ SCENES = {
     "shifted a, fp32 result": Scene("onn", "fp32", lambda m, n, k: (248, n + 8, 3 * k + 4)),
     "shifted a, odd": Scene("opn", "", lambda m, n, k: (248, n + 5, 3 * k + 4)),
     "shifted and skewed": Scene("ntn", "", lambda m, n, k: (1000, 22, k + 7)),
+    "kept sums": Scene("ntn", "bias relu keep"),
+    "kept sums, odd": Scene("ntn", "relu keep", lambda m, n, k: (m + 3, n + 5, 3 * k + 8)),
     "no K": Scene("nnn", "bias", lambda m, n, k: (19, 21, 0)),
 }
 
@@ -168,7 +170,8 @@ def _matmul(backend, form, name, scene, tile, card, forced):
         "batch_invariant": "split" not in words,
     }
     title = f"{backend} matmul {form} {name} {m}x{n}x{k} {forced}"
-    return Case(title, "matmul", backend, inputs, out, options, "whole", 0, tf32, card, forced)
+    fields = {"tf32": tf32, "card": card, "forced": forced, "keeps_sums": "keep" in words}
+    return Case(title, "matmul", backend, inputs, out, options, "whole", **fields)
 
 
 def _may_take(case):
@@ -210,6 +213,8 @@ def _cuda_matmul(card):
                 sides = tiling.cluster_tile[:: -1 if tiling.transposed else 1]
                 tile, few = (*sides, tiling.depth), replace(card, multiprocessors=tiling.blocks)
             case = _matmul("cuda", form, name, SCENES[name], tile, few, forced)
+            if case.keeps_sums and (isinstance(tiling, ampere.Tiling) or "16" not in form):
+                continue
             if isinstance(tiling, ampere.Tiling):
                 if "shifted" not in name and "skewed" not in name:
                     yield case, {*instances(case), (FORMATS[form][0].itemsize, tiling, name)}
@@ -217,7 +222,8 @@ def _cuda_matmul(card):
                 (step,) = (each for each in cuda_plan(case).steps if "hopper" in each.kernel)
                 # fp16 and bf16 differ only in arithmetic, so they share the scenes between them.
                 features = {*instances(case), (step.kernel.replace("bfloat", "float"), name)}
-                if step.settings["tile"][0] < step.settings["m"] * step.settings["classes"]:
+                (height, width), sizes = step.settings["tile"], step.settings
+                if height < sizes["m"] * sizes["classes"] and width < sizes["n"]:
                     features.add((form, tiling, step.kernel))
                 yield case, features
 

@@ -17,9 +17,10 @@ import torch
 _HERE = Path(__file__).resolve().parent
 
 
-def parser_for(command, description, seconds):
+def parser_for(command, description, seconds, jobs=True):
     parser = argparse.ArgumentParser(f"python tests/trust {command}", description=description)
-    parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16))
+    if jobs:
+        parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16))
     parser.add_argument("--logs", type=Path, default=Path("build", command), metavar="FOLDER")
     parser.add_argument("--timeout", type=float, default=seconds, help="seconds, for the whole run")
     return parser

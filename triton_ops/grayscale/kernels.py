@@ -229,7 +229,8 @@ def rows_kernel(
     if TAIL is not None:
         edge = tl.arange(0, EDGE_LANES).to(tl.int64)
         edge = tl.where(edge < head, edge, edge + groups * PIXELS)
-        on_edge = (edge < width) & (chunk == 0)
+        # Triton 3.9's interpreter cannot broadcast the result of a comparison.
+        on_edge = (edge < width) & (chunk.broadcast_to(EDGE_LANES) == 0)
         loose = _load_pixels(
             image + edge * STEP, on_edge, channel_stride, COLOURS, tl.float32, LOADS
         )

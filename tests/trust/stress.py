@@ -1,0 +1,239 @@
+"""Threads on their own streams, a long run over changing shapes, fork, and lack of memory."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import multiprocessing
+import operator
+import random
+import resource
+import statistics
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import pmpp
+from trust import workers
+
+OPS = ("vadd", "grayscale", "matmul")
+THREADS = 8
+#: Growth of the host's memory, over the second half of a run, that is put down to the allocator.
+HOST_SLACK = 4 << 20
+_WEIGHTS = (1.0, 2.0, 4.0)
+
+
+class Workload:
+    """Calls on corners of fixed tensors of whole numbers, whose results are known exactly."""
+
+    def __init__(self, backend, device, seed=0):
+        # Over twice as many shapes as any plan cache holds, yet few kernels for Triton to compile.
+        rows, columns = (2112, 128) if device != "cpu" else (320, 128)
+        self.shapes = [*itertools.product(range(64, rows, 2), range(64, columns + 1, 8))]
+        random.Random(seed).shuffle(self.shapes)
+        generator = torch.Generator().manual_seed(seed)
+        shapes = (rows, columns, 3), (rows, 136), (136, columns)
+        image, a, b = (torch.randint(4, s, generator=generator).float() for s in shapes)
+        x, y = image[..., 0], image[..., 1]
+        tensors = {
+            "vadd": (x, y, x + y),
+            "grayscale": (image, image @ torch.tensor(_WEIGHTS)),
+            "matmul": (a, b, a @ b),
+        }
+        self._tensors = {
+            (op, dtype): [each.contiguous().to(device, dtype) for each in tensors[op]]
+            for op in OPS
+            for dtype in (torch.float16, torch.float32)
+        }
+        self._backend, self._wrong = backend, torch.zeros((), dtype=torch.int64, device=device)
+
+    def step(self, op, index, repeats=1):
+        """Makes `2 * repeats` calls on shape `index`, half with `out=`. It waits for no GPU."""
+        m, n = self.shapes[index % len(self.shapes)]
+        # An fp32 product needs scratch memory.
+        dtype = torch.float32 if op == "matmul" and m % 4 else torch.float16
+        *inputs, expected = self._tensors[op, dtype]
+        inputs = (
+            [inputs[0][:m], inputs[1][:, :n]] if op == "matmul" else [x[:m, :n] for x in inputs]
+        )
+        options = {"weights": _WEIGHTS} if op == "grayscale" else {}
+        function = functools.partial(getattr(pmpp, op), *inputs, backend=self._backend, **options)
+        results = expected.new_full((2, m, n), torch.nan)
+        for _ in range(repeats):
+            result = function()
+            function(out=results[0])
+        results[1] = result
+        self._wrong += (results != expected[:m, :n]).sum()
+
+    def verify(self):
+        assert not self._wrong, f"{int(self._wrong)} elements were wrong"
+
+
+def threads(backend, device, calls):
+    """The threads make each op's first call together, then fill and empty the plan caches."""
+    barrier, steps = threading.Barrier(THREADS, timeout=60), calls // (2 * THREADS * len(OPS))
+
+    def work(seed):
+        stream = None if device == "cpu" else torch.cuda.Stream()
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            workload = Workload(backend, device, seed)
+            barrier.wait()
+            for index in range(steps):
+                if stream and index % 16 == 0:  # Work on any other stream would overtake this.
+                    torch.cuda._sleep(2_000_000)
+                for op in OPS[seed % 2 :] + OPS[: seed % 2]:
+                    workload.step(op, index)
+            workload.verify()
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        for future in [pool.submit(work, seed) for seed in range(THREADS)]:
+            future.result()
+    return f"{THREADS} threads made {steps * 2 * THREADS * len(OPS)} calls"
+
+
+def _host_bytes(kind):
+    """What the process has "mapped", or has "resident"."""
+    pages = Path("/proc/self/statm").read_text().split()[("mapped", "resident").index(kind)]
+    return int(pages) * resource.getpagesize()
+
+
+def memory(backend, device, calls):
+    """The first half of the calls fills the caches; the second, on new shapes, must add nothing."""
+    workload, steps, samples = Workload(backend, device), -(-calls // (4 * len(OPS))), []
+    marks = {steps - 1 - steps * i // 16 for i in range(9)}
+    for index in range(steps):
+        for op in OPS:
+            workload.step(op, index, repeats=2)
+        if index in marks:
+            workload.verify()
+            gc.collect()
+            held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+            samples.append((_host_bytes("resident"), *held))
+    host, allocated, reserved = zip(*samples, strict=True)
+    growth = [each[-1] - each[0] for each in (host, allocated, reserved)]
+    summary = "{} calls; bytes gained in the second half: host {}, GPU {} allocated and {} reserved"
+    summary = summary.format(4 * len(OPS) * steps, *growth)
+    # A leak is steady, whereas a kernel that Triton compiles late is one jump.
+    steady = statistics.median(map(operator.sub, host[1:], host)) * (len(host) - 1)
+    assert min(growth[0], steady) <= HOST_SLACK, f"{summary}; the host held {host}"
+    assert growth[1] == 0 and growth[2] <= 2 << 20, summary  # One segment for small blocks.
+    return summary
+
+
+def _each_op(backend, device):
+    workload = Workload(backend, device)
+    for op in OPS:
+        workload.step(op, 0)
+    workload.verify()
+
+
+def fork(backend, device, calls):
+    """Children of a process that has imported pmpp get the GPU; later ones still get the CPU."""
+
+    def in_children(*arguments):
+        context = multiprocessing.get_context("fork")
+        children = [context.Process(target=_each_op, args=arguments) for _ in range(2)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0, 0], f"a child failed on {arguments}"
+
+    _each_op("auto", "cpu")
+    in_children(backend, device)
+    _each_op(backend, device)
+    in_children("auto", "cpu")
+    return "children ran before and after the parent's first call"
+
+
+@contextlib.contextmanager
+def _running_out(device):
+    """Leaves the body 8 MiB, and asserts that this is too little for it."""
+    gc.collect()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    if device == "cpu":
+        resource.setrlimit(resource.RLIMIT_AS, (_host_bytes("mapped") + (8 << 20), limits[1]))
+    else:
+        torch.cuda.empty_cache()
+        allowed = torch.cuda.memory_reserved() + (8 << 20)
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    except RuntimeError as error:
+        assert device == "cpu" or isinstance(error, torch.OutOfMemoryError), error
+        assert "allocate" in str(error), error
+    else:
+        raise AssertionError("memory did not run out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        if device != "cpu":
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def out_of_memory(backend, device, calls):
+    """Each call fails before it has a plan and again after, and both times the next one works."""
+    ones = functools.partial(torch.ones, device=device)
+    trials = [
+        ("vadd", (ones(4096, 1), ones(4096)), {}, 2),
+        ("grayscale", (ones(4096, 3).expand(4096, -1, -1),), {"weights": _WEIGHTS}, 7),
+        ("matmul", (ones(4096, 8), ones(8, 4096)), {}, 8),
+    ]
+    if backend != "torch":  # Here it is the scratch memory that runs out.
+        trials.append(("matmul", (ones(8192, 2048), ones(2048, 8)), {"out": ones(8192, 8)}, 2048))
+    _each_op(backend, device)  # Loads the back end while there is room.
+    for (op, inputs, options, value), _ in itertools.product(trials, range(2)):
+        function = functools.partial(getattr(pmpp, op), *inputs, **options, backend=backend)
+        out, before = options.get("out", ones(1)).fill_(-1), torch.cuda.memory_allocated()
+        with _running_out(device):
+            function()
+        assert out.eq(-1).all(), f"{op} wrote before it failed"
+        gc.collect()
+        assert torch.cuda.memory_allocated() <= before, f"{op} kept memory after it failed"
+        assert function().eq(value).all(), f"{op} was wrong after running out of memory"
+    return f"{2 * len(trials)} calls ran out, and the next ones were right"
+
+
+CHECKS = {each.__name__: each for each in (threads, memory, fork, out_of_memory)}
+
+
+class Trial(NamedTuple):
+    check: str
+    backend: str
+    device: str
+    calls: int
+
+    def __str__(self):
+        return f"{self.check}-{self.backend}"
+
+    def run(self):
+        print(CHECKS[self.check](*self[1:]))
+
+
+def run(trials, logs, seconds):
+    """Runs each trial in a fresh process; gives what went wrong."""
+    workers.build_once({trial.backend for trial in trials})
+    shards = [workers.Shard(logs / f"{trial}.log", Trial.run, [trial]) for trial in trials]
+    problems = workers.run(shards, time.monotonic() + seconds, patience=seconds)
+    for shard in shards:
+        last = shard.log.read_text().strip().rpartition("\n")[2]
+        print(f"{shard.log.stem}, {shard.seconds:.0f} s: {last}")
+    return problems
+
+
+def main(arguments):
+    parser = workers.parser_for("stress", __doc__, seconds=900, jobs=False)
+    parser.add_argument("--check", choices=CHECKS, action="append", help="by default all")
+    parser.add_argument("--calls", type=int, default=100_000, help="the threads make 40%% of this")
+    options = parser.parse_args(arguments)
+    on_gpu = torch.cuda.is_available()
+    targets = [("cuda", "cuda"), ("triton", "cuda")] if on_gpu else [("torch", "cpu")]
+    trials = [
+        Trial(check, *target, options.calls * 2 // 5 if check == "threads" else options.calls)
+        for check in options.check or CHECKS
+        for target in targets
+    ]
+    return workers.report(run(trials, options.logs, options.timeout), options.logs)
