@@ -44,15 +44,16 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
       : "memory");
 }
 
-// A numbered hardware barrier: `threads` counts those that signal and those that wait.
+// A numbered hardware barrier: `threads` counts those that signal and those that wait. Warps may
+// come from different places in the code, which the shorter `bar.sync` does not allow.
 template <int kId>
 __device__ __forceinline__ void named_barrier_signal(int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"n"(kId), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kId), "r"(threads) : "memory");
 }
 
 template <int kId>
 __device__ __forceinline__ void named_barrier_wait(int threads) {
-  asm volatile("bar.sync %0, %1;" ::"n"(kId), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(kId), "r"(threads) : "memory");
 }
 
 // Orders only what `publish_barriers` published.
