@@ -12,6 +12,7 @@ from matmul_support import BFLOAT, DTYPES, FLOAT, HALF, problem_of
 
 from pmpp import csrc
 from pmpp.native.plans.matmul import plan
+from pmpp.native.plans.matmul.hopper import Store
 from pmpp.native.plans.matmul.product import products
 from pmpp.native.plans.matmul.tiling import SHIFTED, TILINGS
 from pmpp.problems.card import H100, Card
@@ -94,6 +95,14 @@ def test_unaligned_matrices_are_skewed_or_packed(m, n, k, b_transposed, packed, 
     *packs, product = plan(problem, H100).steps
     assert [step.buffers[0].name for step in packs] == packed
     assert (product.kernel.endswith("shifted"), product.settings["margin"]) == (shifted, margin)
+
+
+def test_no_asynchronous_copy_reads_part_of_a_tensors_vector():
+    a, b, residual = matrix(64, 72)[:, :69], matrix(69, 64), matrix(64, 64)
+    assert kernels(problem_of(a, b), L4) == ["pack_2", "ampere_float16_64"]
+    for n, store in (64, Store.TMA), (61, Store.DIRECT):
+        (step,) = plan(problem_of(a, b[:, :n], None, residual[:, :n]), H100).steps
+        assert step.settings["store"] == store
 
 
 def test_a_broadcast_operand_is_packed_once():

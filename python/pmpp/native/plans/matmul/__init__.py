@@ -37,8 +37,9 @@ def plan(
         scratch = Scratch()
         if on_hopper:
             product = skewed(product, card)
-        a, packs_a = readable(product.a, product.m, product, form, scratch)
-        b, packs_b = readable(product.b, product.n, product, form, scratch, product.margin > 0)
+        a, packs_a = readable(product.a, product.m, product, form, scratch, on_hopper)
+        along_k = product.margin > 0
+        b, packs_b = readable(product.b, product.n, product, form, scratch, on_hopper, along_k)
         product = in_classes(replace(product, a=a, b=b, keeps_sums=keep_sums))
         # The parts of a split K take the place of the outer batch dimension.
         in_place = product.a.boundary or product.out.boundary

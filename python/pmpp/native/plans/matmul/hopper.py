@@ -9,7 +9,7 @@ from pmpp.native.plans.matmul.operands import is_transposed
 from pmpp.native.plans.matmul.product import ACTIVATIONS, Product, View
 from pmpp.native.plans.matmul.tiling import SLAB_BYTES, Tiling
 from pmpp.problems.card import Card
-from pmpp.problems.geometry import VECTOR_BYTES, ceil_div, round_up
+from pmpp.problems.geometry import ceil_div, round_up
 
 MAX_STAGES = 32
 BARRIER_BYTES = 16 * MAX_STAGES
@@ -50,19 +50,11 @@ def store_for(product: Product) -> Store:
     out, bias, residual = product.out, product.bias, product.residual
     if out.itemsize == 4 or (bias and bias.row):
         return Store.DIRECT
-    if residual and not (
-        residual.itemsize == 2 and residual.has_aligned_rows(product.n, VECTOR_BYTES)
-    ):
+    if residual and not (residual.itemsize == 2 and residual.has_whole_vectors(product.n)):
         return Store.DIRECT
-    if out.boundary or _suits_tma(out, product.n):
+    if out.boundary or out.has_whole_vectors(product.n):
         return Store.TMA
-    return Store.TRANSPOSED if _suits_tma(out.transposed(), product.m) else Store.STAGED
-
-
-def _suits_tma(out: View, columns: int) -> bool:
-    """TMA would write all of a row's last 16 bytes."""
-    whole_vectors = columns * out.itemsize % VECTOR_BYTES == 0
-    return whole_vectors and out.has_aligned_rows(columns, VECTOR_BYTES)
+    return Store.TRANSPOSED if out.transposed().has_whole_vectors(product.m) else Store.STAGED
 
 
 def _out_map(product: Product, panel: int) -> tuple[int, ...]:

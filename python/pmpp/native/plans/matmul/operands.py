@@ -37,16 +37,22 @@ def is_transposed(view: View, k: int) -> bool:
 
 
 def readable(
-    view: View, rows: int, product: Product, form: str, scratch: Scratch, along_k: bool = False
+    view: View,
+    rows: int,
+    product: Product,
+    form: str,
+    scratch: Scratch,
+    by_tma: bool,
+    along_k: bool = False,
 ) -> tuple[View, list[Step]]:
-    """`view` if the kernels can read it, or else a copy and the step that makes it.
+    """`view` if the kernel can read it, or else a copy and the step that makes it.
 
     `along_k` asks for a result that is contiguous along K.
     """
     k, transposes = product.k, view.itemsize == 2 and not along_k
-    if view.boundary or (form != "split" and _in_lines(view, rows, k)):
+    if view.boundary or (form != "split" and _in_lines(view, rows, k, by_tma)):
         return view, []
-    if transposes and _in_lines(view.transposed(), k, rows) and is_transposed(view, k):
+    if transposes and _in_lines(view.transposed(), k, rows, by_tma) and is_transposed(view, k):
         return view, []
     if transposes and rows > 1 and view.row == view.itemsize != view.column:
         copy, step = _pack(view.transposed(), k, rows, product.batch, form, scratch)
@@ -55,8 +61,9 @@ def readable(
     return copy, [step]
 
 
-def _in_lines(view: View, lines: int, length: int) -> bool:
-    return view.has_aligned_rows(length, VECTOR_BYTES) and (lines == 1 or view.row > 0)
+def _in_lines(view: View, lines: int, length: int, by_tma: bool) -> bool:
+    fits = view.has_aligned_rows(length, VECTOR_BYTES) if by_tma else view.has_whole_vectors(length)
+    return fits and (lines == 1 or view.row > 0)
 
 
 def _pack(

@@ -57,6 +57,15 @@ class View(NamedTuple):
         starts = math.gcd(self.misalignment, self.row, self.inner, self.outer)
         return contiguous and starts % alignment == 0
 
+    def has_whole_vectors(self, columns: int) -> bool:
+        """Whether every row both starts and ends on a 16-byte boundary.
+
+        A TMA store writes all of a last vector. `cp.async` can read part of one, but
+        compute-sanitizer counts all of it, and stops a kernel where a tensor's memory ends there.
+        """
+        ends = columns * self.itemsize % VECTOR_BYTES == 0
+        return ends and self.has_aligned_rows(columns, VECTOR_BYTES)
+
     def is_paired(self, columns: int) -> bool:
         """Whether every even column and the next can be moved as one."""
         return columns % 2 == 0 and self.has_aligned_rows(columns, 2 * self.itemsize)
