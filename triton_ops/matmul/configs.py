@@ -185,7 +185,9 @@ def modelled_time(problem: MatmulProblem, card: Card, config: Config, span: int)
     splits = max(ceil_div(problem.k, span), 1)
     waves = ceil_div(tile_count(problem, config) * splits, card.multiprocessors)
     area, edge = config.block_m * config.block_n, config.block_m + config.block_n
-    cost = waves * max(area, _LOAD_COST * edge) * (min(span, problem.k) + _TILE_COST)
+    # A split does six products for every three pieces that it loads.
+    load = _LOAD_COST / 2 if method_of(problem) == "split" else _LOAD_COST
+    cost = waves * max(area, load * edge) * (min(span, problem.k) + _TILE_COST)
     if splits > 1:
         partials = splits * problem.m * problem.n * math.prod(problem.batch)
         return cost + _FINISH_COST + _PARTIAL_COST * partials
