@@ -62,10 +62,8 @@ def test_every_hopper_tiling_walks_several_tiles_round_its_ring(cases):
     for case in cases["cuda", "matmul"]:
         for step in calls.cuda_plan(case).steps:
             if "hopper" in step.kernel:
-                settings, (height, width) = step.settings, step.settings["tile"]
-                tiles = -(-settings["m"] // height) * -(-settings["n"] // width)
-                assert settings["blocks"] == settings["cluster_size"]
-                if tiles > 1 and tiles * settings["k_steps"] > settings["stages"]:
+                assert step.settings["blocks"] == step.settings["cluster_size"]
+                if variants.wraps_its_ring(step.settings):
                     wrapped.add((step.kernel.split("_")[2], case.forced, "shifted" in step.kernel))
     known = {(form, tiling, False) for form in TILINGS for tiling in TILINGS[form]}
     known |= {(form, tiling, True) for form in ("float16", "bfloat16") for tiling in SHIFTED}

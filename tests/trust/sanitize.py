@@ -27,7 +27,7 @@ TOOLS = {
 }
 _FLAGS = (
     "--target-processes application-only --launch-timeout 0 --show-backtrace device "
-    f"--print-limit 1000 --num-cuda-barriers {2 * MAX_STAGES}"
+    f"--print-limit 100 --num-cuda-barriers {2 * MAX_STAGES}"
 )
 _PREFIX = "========= "
 #: Sanitizers that run side by side each need local ports of their own.

@@ -52,6 +52,13 @@ def instances(case):
     }
 
 
+def wraps_its_ring(settings):
+    """Whether a Hopper launch has several tiles, and more steps in all than stages."""
+    (height, width), batch = settings["tile"], settings["batch"]
+    tiles = -(-settings["m"] // height) * -(-settings["n"] // width) * batch[0]
+    return tiles > 1 and tiles * settings["k_steps"] > settings["stages"]
+
+
 def _covering(offers):
     """Of pairs of a case and its features, the cases that have a feature that none before had."""
     seen = set()
@@ -99,7 +106,7 @@ def _grayscale(card, backend):
     ):
         for rows in 3, 1:
             image = grayscale_cases.LAYOUTS[name](_meta(2, rows, width, 4, dtype=dtype))
-            if image.numel() == 0:
+            if image.numel() == 0 or (rows == 1 and image.shape[-2] == 1):
                 continue
             image = Layout.of(image if rows > 1 else image[0, 0, :-1])
             out = Layout.of(_meta(*image.shape[:-1], dtype=out_dtype))
@@ -133,6 +140,7 @@ SCENES = {
     "odd": Scene("ppn", "bias silu", lambda m, n, k: (m + 3, n + 5, 3 * k + 7)),
     "packed": Scene("ooo", "relu", lambda m, n, k: (m + 1, n + 3, 2 * k + 45)),
     "residual": Scene("ntn", "bias gelu residual in_place"),
+    "odd residual": Scene("nnp", "residual", lambda m, n, k: (m + 3, n + 5, 3 * k + 8)),
     "fp32 result": Scene("nnn", "bias gelu_tanh residual fp32"),
     "split K": Scene("nnn", "bias relu split", lambda m, n, k: (m - 3, n + 8, 4 * k + 8)),
     "skewed out": Scene("nto", "bias", lambda m, n, k: (248, n + 12, 3 * k + 8)),
@@ -161,7 +169,7 @@ def _matmul(backend, form, name, scene, tile, card, forced):
         _matrix(scene.layouts[0], scene.batch, m, k, dtype),
         _matrix(scene.layouts[1], scene.batch, k, n, dtype),
         Layout.of(_meta(n, dtype=dtype)) if "bias" in words else None,
-        _matrix("n", scene.batch, m, n, dtype) if "residual" in words else None,
+        _matrix(scene.layouts[2], scene.batch, m, n, dtype) if "residual" in words else None,
     )
     out = 3 if "in_place" in words else _matrix(scene.layouts[2], scene.batch, m, n, out_dtype)
     options = {
@@ -222,8 +230,7 @@ def _cuda_matmul(card):
                 (step,) = (each for each in cuda_plan(case).steps if "hopper" in each.kernel)
                 # fp16 and bf16 differ only in arithmetic, so they share the scenes between them.
                 features = {*instances(case), (step.kernel.replace("bfloat", "float"), name)}
-                (height, width), sizes = step.settings["tile"], step.settings
-                if height < sizes["m"] * sizes["classes"] and width < sizes["n"]:
+                if wraps_its_ring(step.settings):
                     features.add((form, tiling, step.kernel))
                 yield case, features
 
@@ -240,6 +247,7 @@ def _triton_matmul(card):
     long = {name: scene._replace(sizes=_past_128(scene.sizes)) for name, scene in SCENES.items()}
     kinds = [("float16", name, few) for name in ("plain", "residual", "packed")]
     kinds += [("bfloat16", "transposed", few), ("tf32", "plain", few), ("tf32", "odd", few)]
+    kinds += [("bfloat16", "odd", few), ("bfloat16", "odd", before_hopper)]
     kinds += [("split", "plain", few), ("split", "packed", few), ("split", "plain", before_hopper)]
     kinds = [(form, name, long[name], planned) for form, name, planned in kinds]
     kinds += [
