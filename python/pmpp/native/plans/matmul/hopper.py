@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pmpp.native.plan import Buffer, Step
 from pmpp.native.plans.matmul.feed import feed, skew, stage_bytes, tensor_map
 from pmpp.native.plans.matmul.operands import is_transposed
-from pmpp.native.plans.matmul.product import ACTIVATIONS, Product, View
+from pmpp.native.plans.matmul.product import ACTIVATIONS, Product
 from pmpp.native.plans.matmul.tiling import SLAB_BYTES, Tiling
 from pmpp.problems.card import Card
 from pmpp.problems.geometry import ceil_div, round_up
