@@ -81,6 +81,18 @@ def test_literal_values(target, a, b, dtype, alpha, expected):
     assert_same_bits(pmpp.vadd(a, b, alpha=alpha, backend=target.backend), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64], ids=str)
+def test_a_cast_to_bfloat16_goes_through_fp32(target, dtype):
+    if target.interpreted:
+        pytest.skip("the interpreter gets bf16 wrong")
+    # In fp32 this is a tie, which rounds down. Rounded once, it would go up.
+    a = torch.full((64,), 2**30 + 2**22 + 1, dtype=dtype, device=target.device)
+    out = a.new_zeros(64, dtype=torch.bfloat16)
+    if not dtype.is_floating_point:
+        assert pmpp.vadd(a, out, backend=target.backend).tolist() == [2**30] * 64
+    assert pmpp.vadd(a, a * 0, backend=target.backend, out=out).tolist() == [2**30] * 64
+
+
 def test_alpha_may_change_between_calls(target):
     a = torch.ones(16, device=target.device)
     for alpha in 0.5, 2.0, 2, 3, -0.25:

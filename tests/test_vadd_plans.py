@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from triton_compile import Case, compile_launches
+from triton_compile import CARDS, Case, compile_launches
 from trust import random_cases
 from vadd_cases import LAYOUTS
 
@@ -55,6 +55,13 @@ def test_kernel_choice(layout, kernel):
         assert step.kernel == kernel
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float64], ids=str)
+def test_two_turned_tiles_fit_an_l4(dtype):
+    out, card = halves(8192, 8192).to(dtype), CARDS[89]
+    (step,) = plan(describe(out, out.T, out.T, alpha=1), card).steps
+    assert 0 < step.settings["shared_bytes"] <= card.shared_memory
+
+
 def test_a_huge_tensor_is_added_in_pieces():
     a = halves(2**31 + 1)
     steps = steps_for(a, a)
@@ -90,3 +97,10 @@ def test_triton_uses_whole_vectors():
             assert re.search(rf"{access}\.global\S*\.v4\.b32", kernel.ptx), (kernel.case, access)
         assert "griddepcontrol.wait" in kernel.ptx
         assert ".ftz" not in kernel.ptx, "subnormals would be flushed"
+
+
+def test_triton_casts_no_integer_straight_to_bfloat16():
+    integers, floats = (torch.empty(64, dtype=x) for x in (torch.int32, torch.bfloat16))
+    cases = [Case([floats, integers]), Case([integers, integers], out=floats)]
+    for kernel in compile_launches("vadd", cases, archs=(90,)):
+        assert "cvt.rn.f32.s32" in kernel.ptx and "cvt.rn.bf16.s32" not in kernel.ptx

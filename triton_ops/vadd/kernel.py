@@ -19,7 +19,8 @@ def _cast(value, DTYPE: tl.constexpr):
     if value.dtype != DTYPE and (
         (DTYPE.is_fp16() or DTYPE.is_bf16()) or (value.dtype.is_fp16() or value.dtype.is_bf16())
     ):
-        value = value.to(tl.float32)
+        # Without the sum, Triton joins an integer's two casts into one, which rounds only once.
+        value = value.to(tl.float32) + 0.0 if value.dtype.is_int() else value.to(tl.float32)
     return value.to(DTYPE)
 
 
