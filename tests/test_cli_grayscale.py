@@ -229,6 +229,14 @@ def test_picture_comes_out_upright(convert, format, orientation, turns):
         assert grey.info["dpi"] == pytest.approx((200, 100) if turns % 2 else (100, 200), abs=0.1)
 
 
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"no TIFF header", b"II*\0\x08\0"])
+def test_damaged_exif_does_not_cost_the_picture(convert, format, exif):
+    code, errors = convert(saved(row("RGB", COLOURS), format, exif=exif, lossless=True))
+    assert code == 0 and "warning: its EXIF data is damaged" in errors
+    assert contents("out.png") == ("L", GREYS)
+
+
 @pytest.mark.parametrize(
     "name", ["a b", "ünï 灰色", os.fsdecode(b"\xff\xe9"), "-dash", "a.jpg", "%s\n*", "x" * 251]
 )

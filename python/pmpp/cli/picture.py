@@ -1,6 +1,7 @@
 """Picture files, through Pillow."""
 
 import io
+import struct
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -99,7 +100,7 @@ def _decode(opened: Image.Image) -> Picture:
     frames, tags = getattr(opened, "n_frames", 1), getattr(opened, "tag_v2", {})
     deep = opened.mode.startswith(("I", "F"))
     narrowed = not deep and _has_16_bit_samples(opened, tags)
-    sideways = opened.getexif().get(Tag.Orientation) in (5, 6, 7, 8)
+    sideways = _orientation(opened) in (5, 6, 7, 8)
     dpi = tuple(map(float, opened.info.get("dpi", ())))[:: -1 if sideways else 1]
 
     if tags and (kind := _misread_tiff(opened, tags)):
@@ -126,6 +127,16 @@ def _decode(opened: Image.Image) -> Picture:
         alpha = None
     plausible = len(dpi) == 2 and all(1 < each < 2**16 for each in dpi)
     return Picture(image, alpha, dpi if plausible else None, frames)
+
+
+def _orientation(opened: Image.Image) -> int | None:
+    try:
+        return opened.getexif().get(Tag.Orientation)
+    except (SyntaxError, struct.error):
+        if "exif" not in opened.info:  # A PNG's pixels are read on the way, and may be at fault.
+            raise
+        _warn("its EXIF data is damaged, so no rotation is read from it")
+        return None
 
 
 def _has_16_bit_samples(opened: Image.Image, tags: Any) -> bool:
