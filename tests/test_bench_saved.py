@@ -60,6 +60,12 @@ def test_part_of_a_saved_run(capsys, choice):
     assert "vadd loss" in printed and "sort" not in printed
 
 
+@pytest.mark.parametrize("more", [[], ["--group", "matmul-decode"]])
+def test_op_that_the_run_lacks(capsys, more):
+    assert load(SAMPLE, "matmul", *more) == 2
+    assert capsys.readouterr().err.endswith("has no matmul groups\n")
+
+
 def test_fields_added_later_are_passed_over():
     document = json.loads(SAMPLE.read_bytes())
     document["more"] = document["cases"]["vadd win"]["more"] = 1

@@ -93,9 +93,12 @@ def _groups(arguments: argparse.Namespace) -> list[Group]:
     return [*named, matmul.of_shapes(dict.fromkeys(map(tuple, arguments.shape)))]
 
 
+def _of_op(groups: Sequence[_Group], op: str | None) -> dict[str, _Group]:
+    return {group.name: group for group in groups if not op or group.name.startswith(f"{op}-")}
+
+
 def _select(groups: Sequence[_Group], arguments: argparse.Namespace) -> list[_Group]:
-    prefix = f"{arguments.op}-" if arguments.op else ""
-    known = {group.name: group for group in groups if group.name.startswith(prefix)}
+    known = _of_op(groups, arguments.op)
     for name in arguments.group or ():
         if name not in known:
             raise CommandError(f"no group is named {name!r}; choose from {', '.join(known)}")
@@ -139,9 +142,9 @@ def _load(arguments: argparse.Namespace) -> Report:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise CommandError(f"cannot read {arguments.load}: {reason}") from error
-    report.groups = _select(report.groups, arguments)
-    if not report.groups:
+    if not _of_op(report.groups, arguments.op):
         raise CommandError(f"{arguments.load} has no {arguments.op or 'benchmark'} groups")
+    report.groups = _select(report.groups, arguments)
     report.cases = {n: r for group in report.groups for n, r in report.results(group).items()}
     print(report.heading(), *map(report.section, report.groups), report.summary(), sep="\n")
     return report
