@@ -5,12 +5,12 @@ import glob
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from pmpp import csrc, files
+from pmpp.file_lock import file_lock
 from pmpp.native.builder import Unavailable, compiler, targets, toolkit
 from pmpp.native.builder.recipe import Recipe
 
@@ -20,7 +20,6 @@ SOURCES = Path(csrc.__file__).parent
 #: Where `setup.py` puts a library that it built ahead of time.
 PREBUILT = Path(__file__).parent / "prebuilt"
 
-# A file lock belongs to the whole process, so threads need one of their own.
 _threads = threading.RLock()
 _loaded = False
 _failure: str | None = None
@@ -97,22 +96,12 @@ def cache_folder() -> Path:
 def _build(recipe: Recipe, cache: Path) -> Path:
     tools = tools_for(recipe)
     cache.mkdir(parents=True, exist_ok=True)
-    with _threads, _file_lock(cache / f"{recipe.library_name()}.guard"):
+    with _threads, file_lock(cache / f"{recipe.library_name()}.guard"):
         if built_meanwhile := recipe.find_in(cache):
             return built_meanwhile
         cards = ", ".join(f"sm_{arch}" for arch in recipe.targets)
         print(f"pmpp: building the CUDA back end for {cards}, once, into {cache}", file=sys.stderr)
         return compiler.compile_into(cache, recipe, tools)
-
-
-@contextlib.contextmanager
-def _file_lock(path: Path) -> Iterator[None]:
-    """A lock that the system drops when its holder dies, and that no child inherits."""
-    with path.open("a") as file:
-        # On a file system without locks each process builds for itself: wasteful, but safe.
-        with contextlib.suppress(OSError):
-            os.lockf(file.fileno(), os.F_LOCK, 0)
-        yield
 
 
 def _libraries_in(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from pmpp import files
+from pmpp.file_lock import file_lock
 from pmpp.native import build
 from pmpp.problems.card import card_of
 from pmpp.registration.library import OPS
@@ -20,7 +21,6 @@ FORMAT = 1
 #: By op and bucket. None means that nothing beat the default.
 Entries = dict[tuple[str, str], Config]
 
-# A file lock belongs to the whole process, so threads need one of their own.
 _threads = threading.Lock()
 
 
@@ -71,7 +71,7 @@ class Table:
         """Saves one entry, beside whatever any process has saved by now."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _threads, build._file_lock(self.path.with_suffix(".guard")):
+            with _threads, file_lock(self.path.with_suffix(".guard")):
                 entries: Entries = {}
                 with contextlib.suppress(Damaged):
                     entries = self.read()
