@@ -109,6 +109,17 @@ def test_tuning_runs_an_in_place_call_once(timer, tuning_on, launched, table):
     assert table.read() == {KEY: WIDE}
 
 
+def test_tuning_adds_an_in_place_residual_once(timer, tuning_on, launched, monkeypatch):
+    found = space.space_of("matmul")
+    monkeypatch.setattr(found, "shapes", lambda *given: [replace(found.default(*given), stages=2)])
+    monkeypatch.setattr(found, "details", lambda problem, card, config: [])
+    timer.seconds = lambda config: config.stages
+    a, b, c = (torch.ones(16, 16, dtype=torch.half, device=DEVICE) for _ in range(3))
+    Kernels(matmul.OP).out(a, b, None, c, out=c, backend="triton")
+    assert [config.stages for config in launched] == [2]
+    assert [x.unique().tolist() for x in (a, b, c)] == [[1], [1], [17]]
+
+
 def test_tuning_draws_none_of_the_users_random_numbers(timer, tuning_on):
     expected = torch.rand(4, device=DEVICE)
     torch.manual_seed(0)
@@ -219,17 +230,31 @@ def test_a_saved_config_that_would_change_the_bits_is_not_used(launched, table):
     assert launched == [None]
 
 
-def too_large(*tensors, **options):
-    raise OutOfResources(2, 1, "shared memory")
+def save_a_config_that_raises(error, table, monkeypatch):
+    def fail(*tensors, **options):
+        raise error
 
-
-def test_a_saved_config_that_does_not_launch_gives_way_to_the_default(table, monkeypatch):
     def prepare(op, problem, card, config=None):
-        return too_large if config else space.prepare(op, problem, card)
+        return fail if config else space.prepare(op, problem, card)
 
     table.add(*KEY, WIDE)
     monkeypatch.setattr(policy, "prepare", prepare)
-    with pytest.warns(RuntimeWarning, match=r"fails \(OutOfResources\); using the default"):
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OutOfResources(2, 1, "shared memory"), RuntimeError("PassManager::run failed")],
+    ids=["too large", "a compiler pass"],
+)
+def test_a_saved_config_that_does_not_launch_gives_way_to_the_default(table, monkeypatch, error):
+    save_a_config_that_raises(error, table, monkeypatch)
+    with pytest.warns(RuntimeWarning, match=rf"fails \({type(error).__name__}\); using the def"):
+        add()
+
+
+def test_a_saved_config_is_not_blamed_for_a_lack_of_memory(table, monkeypatch):
+    save_a_config_that_raises(torch.OutOfMemoryError(), table, monkeypatch)
+    with pytest.raises(torch.OutOfMemoryError):
         add()
 
 
@@ -262,7 +287,7 @@ def test_a_faulty_config_never_wins(timer, monkeypatch, fault):
             elif fault == "a stray write":
                 out.as_strided((1001,), (1,))[-1] = 0
             else:
-                too_large()
+                raise OutOfResources(2, 1, "shared memory")
 
         return faulty if config == WIDE else kernel
 

@@ -10,9 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import triton
 
 from pmpp.problems.card import H100
 from pmpp.triton_ops.vadd.configs import Config
+from pmpp.tuning import table as tables
 from pmpp.tuning.samples import SAMPLES
 from pmpp.tuning.space import admitted, space_of
 from pmpp.tuning.table import Damaged, Table, Unusable
@@ -49,6 +52,26 @@ def test_entries_are_added_and_replaced(table):
     table.add("vadd", "one", None)
     assert table.read() == {("vadd", "one"): None, ("vadd", "two"): CONFIG}
     assert replace(table, card="NVIDIA L4").read() == replace(table, triton="3.7.0").read() == {}
+
+
+def test_each_card_and_version_of_triton_has_its_own_file(monkeypatch):
+    def file_for(name, card, version):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+        monkeypatch.setattr(tables, "card_of", lambda device: card)
+        monkeypatch.setattr(triton, "__version__", version)
+        return Table.of(torch.device("cuda", 0)).path.name
+
+    assert [
+        file_for("NVIDIA H100", H100, "3.6.0"),
+        file_for("NVIDIA H200", H100, "3.6.0"),
+        file_for("NVIDIA H100", replace(H100, multiprocessors=16), "3.6.0"),
+        file_for("NVIDIA H100", H100, "3.7.0"),
+    ] == [
+        "nvidia-h100-sm_90-132-sms-triton-3.6.0.json",
+        "nvidia-h200-sm_90-132-sms-triton-3.6.0.json",
+        "nvidia-h100-sm_90-16-sms-triton-3.6.0.json",
+        "nvidia-h100-sm_90-132-sms-triton-3.7.0.json",
+    ]
 
 
 def edited(**changes):

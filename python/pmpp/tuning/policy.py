@@ -138,7 +138,10 @@ def _with_fallback(tuned: Kernel, default: Kernel, table: Table) -> Kernel:
         nonlocal kernel
         try:
             kernel(*tensors, **options)
-        except TritonError as error:  # Raised before the kernel writes anything.
+        except torch.OutOfMemoryError:
+            raise  # It says nothing about the config.
+        # A compiler pass fails with a plain RuntimeError. Either comes before any write to `out`.
+        except (TritonError, RuntimeError) as error:
             kernel = default
             reason = type(error).__name__
             _warn(f"a config in {table.path} fails ({reason}); using the default")
