@@ -69,6 +69,13 @@ def test_targets(monkeypatch, cuda_torch, cards, listed, first_use, ahead_of_tim
     assert (targets.for_first_use(), targets.ahead_of_time()) == (first_use, ahead_of_time)
 
 
+@pytest.mark.parametrize("listed", ["", "9.0"])
+def test_without_a_gpu_hopper_code_is_built_for_sm_90a(monkeypatch, cuda_torch, listed):
+    pretend_cards(monkeypatch, [], listed)
+    for archs in targets.for_first_use(), targets.ahead_of_time():
+        assert "-gencode=arch=compute_90a,code=sm_90a" in map(targets.gencode, archs)
+
+
 def test_default_targets_suit_an_older_cuda(monkeypatch):
     pretend_cards(monkeypatch, [], "")
     monkeypatch.setattr(torch.version, "cuda", "12.6")

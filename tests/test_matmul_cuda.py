@@ -138,6 +138,12 @@ def test_every_tiling_can_keep_the_activations_input(case, monkeypatch):
             actual.fill_(torch.nan)  # The next tiling gets this memory.
 
 
+def test_each_tiling_alone_leaves_no_gap(monkeypatch):
+    a, b = (torch.ones(shape, dtype=HALF, device="cuda") for shape in ((129, 65), (65, 257)))
+    for tiling, result in each_result(monkeypatch, a, b):
+        assert result.eq(65).all(), tiling
+
+
 def test_a_shifted_row_takes_nothing_from_its_neighbours(monkeypatch):
     a = torch.ones(2048, 77, dtype=HALF, device="cuda")
     a[1::2] = torch.inf

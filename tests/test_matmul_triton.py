@@ -1,5 +1,6 @@
 """The Triton back end of matmul: its planning, each config alone, and its build for each card."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -73,6 +74,27 @@ def test_tiles_fill_the_card(m, n, k):
 def test_the_cost_model_picks_the_tile_that_was_fastest_on_an_h100(m, n, k, tile):
     config, _ = configs.choose(problem_of(meta(m, k), meta(k, n)), H100)
     assert (config.block_m, config.block_n) == tile
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "depth"),
+    [(HALF, False, 4096), (FLOAT, True, 4096), (FLOAT, False, 4096), (FLOAT, False, 64)],
+    ids=["half", "tf32", "split", "fma"],
+)
+def test_each_default_tile_is_chosen_somewhere_and_only_where_it_fits(dtype, tf32, depth):
+    rng, offered, chosen = random.Random(0), set(), set()
+    for _ in range(200):
+        m, n = (8 * int(2 ** rng.uniform(0, 11)) for _ in range(2))
+        problem = problem_of(meta(m, depth, dtype=dtype), meta(depth, n, dtype=dtype))
+        problem = replace(problem, tf32=tf32)
+        for card in CARDS.values():
+            config, _ = configs.choose(problem, card)
+            assert configs.shared_memory(problem, card, config) <= card.shared_memory
+            chosen.add((config.block_m, config.block_n, config.block_k))
+            offered |= {
+                (x.block_m, x.block_n, x.block_k) for x in configs.candidates(problem, card)
+            }
+    assert chosen == offered
 
 
 def test_fp32_refuses_a_config_that_would_change_its_bits():
