@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import torch
 
+from pmpp.problems.geometry import ceil_div
+
 Name = TypeVar("Name")
 Call = Callable[[], object]
 
@@ -54,7 +56,7 @@ def graph(
 def rotation(operand_bytes: int) -> int:
     """Sets of operands for `graph`: three times L2 in all, or a set for every call."""
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    return min(GRAPH_CALLS, max(2, -(-3 * l2_bytes // operand_bytes)))
+    return min(GRAPH_CALLS, max(2, ceil_div(3 * l2_bytes, operand_bytes)))
 
 
 def host(calls: Mapping[Name, Call], budget: float = 0.05) -> dict[Name, float]:

@@ -185,7 +185,7 @@ _KERNELS = [
     Group(
         "matmul-fp32",
         "True fp32",
-        # A split copy holds two fp32 parts of each operand.
+        # Twice the operands' size, of which their three bf16 pieces take three quarters.
         [replace(_case(4096, 4096, 4096, torch.float32), allowed_bytes=2 * 2 * 4 * 4096**2)],
         [Speed("minimum", 1.5, "best")],
     ),
