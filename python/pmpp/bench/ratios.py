@@ -43,7 +43,7 @@ def lanes(rows: Sequence[Row]) -> dict[str, str]:
     times = [result.seconds for row in rows for result in row.results]
     seen = {name for row in rows for each in row.results for name in (*each.seconds, *each.errors)}
     ran = [name for name in ("auto", "cuda", "triton") if name in seen]
-    labels = {name: name for name in ran or ["auto"]}
+    labels: dict[str, str] = {name: name for name in ran or ["auto"]}
     for name in ("cuda", "triton") if "auto" in ran else ():
         same = [each.get("auto") == each[name] for each in times if name in each]
         if same and all(same) and all(row.failed("auto") for row in rows if row.failed(name)):
