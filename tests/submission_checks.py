@@ -3,6 +3,7 @@
 import runpy
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,14 @@ def check_refusals(custom_kernel, op, shapes, device):
         assert_same_bits(custom_kernel((*inputs, first)), before + rest[0])
 
 
+def check_new_thread(custom_kernel, op, shapes, device):
+    """Such a thread has no CUDA context yet."""
+    *inputs, out = inputs_for(op, shapes, device)
+    expected = custom_kernel((*inputs, torch.empty_like(out)))
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(custom_kernel, (*inputs, out)).result(), expected)
+
+
 def check_file(path, op, device, calls):
     """`calls` are pairs of shapes and an offset. Reports every one that fails."""
     torch.manual_seed(0)
@@ -87,6 +96,7 @@ def check_file(path, op, device, calls):
     print(f"{path}, seconds since the start: {', '.join(marks)}")
     assert not failures, "\n".join(failures)
     check_refusals(custom_kernel, op, calls[0][0], device)
+    check_new_thread(custom_kernel, op, calls[0][0], device)
 
 
 def check_binding(path, stand_in):

@@ -30,7 +30,7 @@ def _call(name: str, *arguments: object) -> None:
 def bind(index: int) -> None:
     """Makes device `index`'s primary context current, unless the thread has a context.
 
-    It touches no stream, so it is legal during a capture, and it asks the driver once per thread.
+    It queues no work, so it is legal during a capture, and it asks the driver once per thread.
     """
     if _thread.has_context:
         return

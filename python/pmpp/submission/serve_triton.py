@@ -9,6 +9,7 @@ import triton
 
 from pmpp.problems.card import card_of
 from pmpp.problems.geometry import VECTOR_BYTES
+from pmpp.registration import context
 from pmpp.submission.contract import Contract
 
 #: Signatures kept: host memory against planning again.
@@ -62,6 +63,8 @@ def _signature(data: Data) -> Hashable:
 
 
 def _on_device(index: int) -> contextlib.AbstractContextManager[Any]:
+    if index >= 0:
+        context.bind(index)
     if index < 0 or index == torch.cuda.current_device():
         return contextlib.nullcontext()
     return torch.cuda.device(index)
