@@ -14,7 +14,7 @@ from pmpp import csrc
 from pmpp.native.plans.matmul import plan
 from pmpp.native.plans.matmul.hopper import Store
 from pmpp.native.plans.matmul.product import products
-from pmpp.native.plans.matmul.tiling import SHIFTED, SLAB_BYTES, TILINGS
+from pmpp.native.plans.matmul.tiling import SHIFTED, TILINGS
 from pmpp.problems.card import H100, Card
 
 L4 = Card(arch=89, multiprocessors=58, shared_memory=101_376, l2_bytes=48 << 20)
@@ -42,14 +42,6 @@ def test_the_planner_knows_exactly_the_kernels_that_are_built():
     known = {(form, *tiling[:3], False) for form in TILINGS for tiling in TILINGS[form]}
     known |= {(form, *tiling[:3], True) for form in ("float16", "bfloat16") for tiling in SHIFTED}
     assert known == built
-
-
-def test_every_mma_sync_kernel_fits_an_l4():
-    shapes = re.findall(r"Shape<(\w+), (\d+), (\d+)>", (SOURCES / "ampere.cu").read_text())
-    assert shapes
-    for form, side, stages in shapes:
-        planes = 3 if form == "SplitFloat32" else 1
-        assert int(stages) * 2 * planes * int(side) * SLAB_BYTES <= L4.shared_memory, form
 
 
 @pytest.mark.parametrize("seed", range(4))

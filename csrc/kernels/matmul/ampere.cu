@@ -39,6 +39,7 @@ struct Shape {
   static constexpr int kSide = kSide_, kStages = kStages_;
   static constexpr int kThreads = 2 * kSide, kWarpWidth = kSide / 2;
   static constexpr int kSlab = kSide * kSlabBytes, kStageBytes = 2 * Format::kPlanes * kSlab;
+  static_assert(kStages * kStageBytes <= 99 * 1024, "the most that sm_86 and sm_89 allow a block");
   using Sums = float[kWarpWidth];  // two fragments, one above the other
 
   static __device__ __forceinline__ uint32_t warp_row() { return threadIdx.x / 64 * 32; }
@@ -218,7 +219,6 @@ Step prepare(const Settings& settings) {
   };
 }
 
-// No shape takes more than 96 KiB, which every card from sm_80 on allows a block.
 const Registration kKernels[] = {
     {"matmul_ampere_float16_64", prepare<Shape<Float16, 64, 4>>},
     {"matmul_ampere_float16_128", prepare<Shape<Float16, 128, 3>>},
