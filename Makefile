@@ -35,9 +35,8 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# torch warns at import when NumPy is missing.
 $(VENV)/.demo: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/pip install -e . numpy $(PIN)
+	$(BIN)/pip install -e . $(PIN)
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml setup.py | $(BIN)/pip

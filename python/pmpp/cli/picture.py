@@ -91,9 +91,7 @@ def to_tensor(colour: Image.Image) -> torch.Tensor:
 
 
 def from_tensor(grey: torch.Tensor) -> Image.Image:
-    levels = bytearray(grey.numel())  # Without NumPy, which pmpp does not require.
-    torch.frombuffer(levels, dtype=torch.uint8).copy_(grey.flatten())
-    return Image.frombytes("L", (grey.shape[1], grey.shape[0]), levels)
+    return Image.fromarray(grey.cpu().numpy())
 
 
 def _decode(opened: Image.Image) -> Picture:
