@@ -101,24 +101,6 @@ def test_a_store_stops_at_the_edge_of_a_row(sample, target):
     assert buffer.tolist() == [[value] * 5 + [-1] * 11] * 32
 
 
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs distributed")
-def test_a_sharded_k_gives_each_rank_a_part_of_the_sum(target):
-    """As one rank of two, so that one GPU is enough. `test_sharding.py` adds the parts up."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import DTensor, Partial, Shard
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    half = torch.ones(2, 2, device=target.device)
-    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    try:
-        mesh = init_device_mesh(target.device, (2,))
-        a, b = (DTensor.from_local(half, mesh, [Shard(axis)]) for axis in (1, 0))
-        result = P.matmul(a, b, backend=target.backend)
-        assert (result.placements, result.to_local().tolist()) == ((Partial(),), [[2, 2], [2, 2]])
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 @pytest.mark.gpu
 @each_gpu_backend
 @each_op

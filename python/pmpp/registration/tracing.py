@@ -1,6 +1,7 @@
 """What the overloads mean to tracers, transforms and tensor subclasses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,13 +9,18 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from pmpp.ops.spec import Op
-from pmpp.registration import packaged
+from pmpp.registration import backends, packaged
 from pmpp.registration.call import Call, is_plain
 from pmpp.registration.eager import allocate
 
 
 def fake(op: Op, /, *args: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
-    return allocate(Call.bind(op, args, kwargs).check())
+    call = Call.bind(op, args, kwargs)
+    # On torch 2.11, DTensor asks with CPU tensors whatever its mesh is on. So it is left to the
+    # real call to refuse a device that a back end cannot serve.
+    if call.backend in backends.NAMES:
+        call = replace(call, backend="auto")
+    return allocate(call.check())
 
 
 def fake_into(op: Op, /, *args: torch.Tensor | None, out: torch.Tensor, **kwargs: Any) -> None:
@@ -53,10 +59,12 @@ def functionalize(
     PMPP_BACKEND has no say here: compiled graphs are cached on disk and outlive the process.
     """
     call = Call.bind(op, args, kwargs)
-    if call.backend == "torch":
+    # A subclass such as DTensor has its turn first, and calls again with the tensors that it holds.
+    is_unwrapped = _is_unwrapped(tensor for _, tensor in call.present())
+    if is_unwrapped and call.backend == "torch":
         with mode:
             return allocate(call.check()).copy_(call.formula())
-    if packaged.has_dtype_option(call) and packaged.is_packaging():
+    if is_unwrapped and packaged.has_dtype_option(call) and packaged.is_packaging():
         with mode:
             return packaged.trace(call)
     return mode.__torch_dispatch__(overload, types, tuple(args), dict(kwargs))
@@ -72,12 +80,16 @@ def _can_write_directly(call: Call, out: torch.Tensor) -> bool:
     may_be_packaged = torch.compiler.is_exporting() or packaged.is_packaging()
     if may_be_packaged and packaged.has_dtype_option(call):
         return False
-    if not all(type(t) in (FakeTensor, FunctionalTensor) or is_plain(t) for t in tensors):
+    if not _is_unwrapped(tensors):
         return False
     offset = out.storage_offset()
     # Inference mode keeps no record of views, so functionalization keeps its own.
     is_view = out._is_view() or getattr(out, "_inference_mode_base", None) is not None
     return not is_view and type(offset) is int and offset == 0
+
+
+def _is_unwrapped(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(type(t) in (FakeTensor, FunctionalTensor) or is_plain(t) for t in tensors)
 
 
 def _is_recording() -> bool:
