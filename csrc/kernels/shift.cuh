@@ -6,20 +6,20 @@
 namespace pmpp {
 
 // Drops the first `bytes` of `words`, which is less than their last vector of `kVector` words.
-// Registers have no run-time index, so whole words move by one bit of `bytes` at a time.
-template <int kVector, int kWords>
+// Registers have no run-time index, so whole words move by one bit of `bytes` at a time. That is a
+// recursion because nvcc leaves such a loop rolled, which puts `words` in local memory.
+template <int kVector, int kBy = kVector / 2, int kWords>
 __device__ __forceinline__ void drop_bytes(uint32_t (&words)[kWords], uint32_t bytes) {
-  constexpr int kKept = kWords - kVector;
 #pragma unroll
-  for (int by = kVector / 2; by > 0; by /= 2) {
-#pragma unroll
-    for (int i = 0; i < kKept + by; ++i) {
-      const uint32_t kept = words[i], moved = words[i + by];
-      words[i] = bytes & 4 * by ? moved : kept;
+  for (int i = 0; i < kWords - kVector + kBy; ++i) {
+    if constexpr (kBy > 0) {
+      const uint32_t kept = words[i], moved = words[i + kBy];
+      words[i] = bytes & 4 * kBy ? moved : kept;
+    } else {
+      words[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
     }
   }
-#pragma unroll
-  for (int i = 0; i < kKept; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
+  if constexpr (kBy > 0) drop_bytes<kVector, kBy / 2>(words, bytes);
 }
 
 }  // namespace pmpp
