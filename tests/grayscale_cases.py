@@ -49,5 +49,6 @@ def oracle(
     dtype = out_dtype or image.dtype
     if not dtype.is_floating_point:
         grey = np.clip(np.rint(np.nan_to_num(grey)), 0, torch.iinfo(dtype).max)
-    grey = torch.from_numpy(np.array(grey, dtype=np.float64)).to(dtype)
+    grey = torch.from_numpy(np.array(grey, np.float32 if dtype.itemsize == 2 else np.float64))
+    grey = grey.to(dtype)
     return grey.unsqueeze(channel_dim) if keepdim else grey

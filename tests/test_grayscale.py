@@ -91,6 +91,11 @@ def test_layouts(grayscale, target, layout, dtype, out_dtype):
     out.assert_intact()
 
 
+def test_fp64_reaches_16_bits_through_fp32(grayscale):
+    image = torch.full((4, 3), 1 + 2**-11 + 2**-40, dtype=F64)  # A tie only once it is in fp32.
+    assert grayscale(image, weights=[1.0, 0.0, 0.0], out_dtype=F16).tolist() == [1] * 4
+
+
 def test_one_channel_is_a_copy(grayscale, target):
     image = torch.ones(5, 1, device=target.device)
     grayscale(image).zero_()
@@ -132,7 +137,9 @@ def test_standard_equals_its_library_on_every_colour(grayscale, target, standard
         ("torchvision", F64, 1),
     ],
 )
-def test_standard_follows_its_library_on_other_dtypes(grayscale, standard, dtype, epsilons):
+def test_standard_follows_its_library_on_other_dtypes(grayscale, target, standard, dtype, epsilons):
+    if target.interpreted and dtype == F64:
+        epsilons += 1  # The interpreter has no fused multiply-add for fp64.
     image = noise((128, 129, 3), dtype)
     image = image.abs() if dtype.is_floating_point else image
     grey, expected = grayscale(image, standard=standard).cpu(), by_library(standard, image)

@@ -11,7 +11,7 @@ from vadd_cases import ADDABLE, FLOATS, LAYOUTS, UNSIGNED, values
 
 import pmpp
 from pmpp.problems.card import card_of
-from pmpp.problems.vadd import describe
+from pmpp.problems.vadd import describe, torch_rounds_once
 
 # The interpreter computes with NumPy, which warns of the infinities and NaN that are tested.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -81,16 +81,39 @@ def test_literal_values(target, a, b, dtype, alpha, expected):
     assert_same_bits(pmpp.vadd(a, b, alpha=alpha, backend=target.backend), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64], ids=str)
-def test_a_cast_to_bfloat16_goes_through_fp32(target, dtype):
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_an_integer_reaches_bfloat16_through_fp32(target, dtype):
     if target.interpreted:
         pytest.skip("the interpreter gets bf16 wrong")
     # In fp32 this is a tie, which rounds down. Rounded once, it would go up.
     a = torch.full((64,), 2**30 + 2**22 + 1, dtype=dtype, device=target.device)
     out = a.new_zeros(64, dtype=torch.bfloat16)
-    if not dtype.is_floating_point:
-        assert pmpp.vadd(a, out, backend=target.backend).tolist() == [2**30] * 64
+    assert pmpp.vadd(a, out, backend=target.backend).tolist() == [2**30] * 64
     assert pmpp.vadd(a, a * 0, backend=target.backend, out=out).tolist() == [2**30] * 64
+
+
+@pytest.mark.parametrize("once", [False, True], ids=["twice", "once"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_fp64_reaches_16_bits_as_in_either_kind_of_torch(target, dtype, once, monkeypatch):
+    if not dtypes_of(target, [dtype]):
+        pytest.skip("the interpreter gets bf16 wrong")
+    if once != torch_rounds_once():
+        if target.backend == "torch":
+            pytest.skip("this torch is of the other kind")
+        monkeypatch.setattr("pmpp.problems.vadd.torch_rounds_once", lambda: once)
+    step, tiny = torch.finfo(dtype).eps, 2**-40
+    pairs = [
+        (1 + step / 2 + tiny, 1 + step * once),
+        (-1 - 3 * step / 2 + tiny, -1 - step * (2 - once)),
+        *((1 + step / 2, 1), (1e300, math.inf), (-1e-300, -0.0), (math.nan, math.nan)),
+    ]
+    # Plans are cached by shape, and no other test has these.
+    shape = (1,) * (5 + once) + (-1,)
+    wide, expected = torch.tensor(pairs, dtype=torch.float64, device=target.device).T
+    out, zero = expected.new_empty(6, dtype=dtype).view(shape), wide.new_full((), -0.0)
+    pmpp.vadd(wide.view(shape), zero, backend=target.backend, out=out)
+    assert_same_bits(out.flatten(), expected.to(dtype))
+    assert pmpp.vadd(out.zero_(), wide[0], backend=target.backend).eq(pairs[0][1]).all()
 
 
 def test_alpha_may_change_between_calls(target):

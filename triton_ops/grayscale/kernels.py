@@ -55,7 +55,7 @@ def _narrow(grey, OUT: tl.constexpr):
         else:
             grey = (grey + 2.0**23).to(tl.int32, bitcast=True)
     elif not OUT.is_fp64():
-        grey = grey.to(tl.float32)  # As torch does on the way from fp64 to 16 bits.
+        grey = grey.to(tl.float32)  # fp64 reaches 16 bits by way of fp32.
     return grey.to(OUT)
 
 

@@ -14,8 +14,20 @@ ON_HOST = tl.constexpr(4)
 
 
 @triton.jit
-def _cast(value, DTYPE: tl.constexpr):
+def _round_to_odd(value):
+    """fp64 to an fp32 that then rounds to 16 bits as `value` would: truncated, odd if inexact."""
+    nearest = value.to(tl.float32)
+    size, exact = tl.abs(nearest.to(tl.float64)), tl.abs(value)
+    above, below = (size > exact).to(tl.int32), (size < exact).to(tl.int32)
+    bits = (nearest.to(tl.int32, bitcast=True) - above) | above | below
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _cast(value, DTYPE: tl.constexpr, ROUNDS_ONCE: tl.constexpr):
     """As torch casts: to and from 16-bit floats by way of fp32."""
+    if ROUNDS_ONCE and (value.dtype.is_fp64() and not DTYPE.is_fp64()):
+        value = _round_to_odd(value)
     if value.dtype != DTYPE and (
         (DTYPE.is_fp16() or DTYPE.is_bf16()) or (value.dtype.is_fp16() or value.dtype.is_bf16())
     ):
@@ -75,7 +87,7 @@ def _load(data, x, y, x_mask, y_mask, strides, host_bits, FORM: tl.constexpr, DT
         )
         if FORM[2]:
             value = _negate(value)
-        return _widen(_cast(value, DTYPE))
+        return _widen(_cast(value, DTYPE, FORM[4]))
 
 
 @triton.jit
@@ -90,7 +102,7 @@ def _add_block(data, x, y, x_mask, y_mask, strides, bits, FORMS: tl.constexpr, D
         total = a | (alpha & b)
     else:
         total = a + alpha * b
-    total = _cast(total.to(DTYPE), data[0].dtype.element_ty)
+    total = _cast(total.to(DTYPE), data[0].dtype.element_ty, FORMS[0][4])
     if FORMS[0][2]:
         total = _negate(total)
     addresses = _addresses(data[0], x, y, strides[0], FORMS[0][0], FORMS[0][1])
@@ -142,7 +154,7 @@ def vadd_kernel(
     """x is out's fastest axis, and y another. Their sizes are multiples of `GRAIN`.
 
     `out_x` to `b_y` are strides, and `outer` has a size and three strides for each further axis.
-    `FORMS` has a (layout, alignment, negated, hint) for each operand. `FLAT` means that there is
+    `FORMS` has a (layout, alignment, negated, hint, rounds once) for each operand. `FLAT` means
     only x. `RAGGED` rows start `lead` elements into their first block, or end inside a vector.
     """
     if OVERLAP:

@@ -61,6 +61,7 @@ def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[...,
     overlap = card.arch >= 90 and not triton.knobs.runtime.interpret
     dense = down is None and x.strides == (1, 1, 1) and not ragged
     hints = [*map(HINTS.index, (config.stores, config.loads, config.loads))]
+    forms = [(*_form(problem, i, lead, vectors), hints[i], problem.rounds_once) for i in range(3)]
     launch = vadd_kernel[(blocks * math.prod(axis.size for axis in outer),)]
     arguments = (
         x.size // grain[0],
@@ -68,7 +69,7 @@ def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[...,
         lead,
         *(axis.strides[operand] for operand in range(3) for axis in (x, y)),
         tuple(number for axis in outer for number in (axis.size, *axis.strides)),
-        tl.constexpr(tuple((*_form(problem, i, lead, vectors), hints[i]) for i in range(3))),
+        tl.constexpr(tuple(forms)),
         getattr(tl, str(problem.dtype).removeprefix("torch.").replace("bool", "int1")),
         tl.constexpr(block),
         tl.constexpr(grain),

@@ -27,7 +27,8 @@ class Arguments {
   explicit Arguments(const Settings& settings) {
     const auto alpha = settings.integers("alpha_bits");
     float_alpha_ = alpha.empty();
-    planned_.sum = {float_alpha_ ? 0 : uint64_t(alpha[0]), 0, dtype_named(settings.word("dtype"))};
+    planned_.sum = {float_alpha_ ? 0 : uint64_t(alpha[0]), 0, dtype_named(settings.word("dtype")),
+                    settings.integer("rounds_once") != 0};
     for (int role = 0; role < kRoles; ++role) {
       planned_.each[role] = {nullptr, int(settings.integers("spans").at(role)),
                              dtype_named(settings.words("dtypes").at(role)),
@@ -46,7 +47,7 @@ class Arguments {
       Vector<uint64_t, 1> value{};
       memcpy(&value, operand.data, operand.dtype.bytes);
       if (operand.negated) negate(value, operand.dtype);
-      cast(value, operand.dtype, math_dtype());
+      cast(value, operand.dtype, math_dtype(), false);
       operands.sum.host_value = value[0];
       operand = {nullptr, 0, operands.sum.dtype, false, true};
     }

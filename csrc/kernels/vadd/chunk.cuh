@@ -97,13 +97,13 @@ struct Chunk {
     if constexpr (kMixed) {
       if (each[kA].negated) negate(a, each[kA].dtype);
       if (each[kB].negated) negate(b, each[kB].dtype);
-      cast(a, each[kA].dtype, sum.dtype);
-      cast(b, each[kB].dtype, sum.dtype);
+      cast(a, each[kA].dtype, sum.dtype, sum.rounds_once);
+      cast(b, each[kB].dtype, sum.dtype, sum.rounds_once);
     }
     constexpr int kMinBytes = kMixed ? 1 : sizeof(Word);
     Run result = sum.template apply<kMinBytes>(a, b, each[kA].on_host, each[kB].on_host);
     if constexpr (kMixed) {
-      cast(result, sum.dtype, each[kOut].dtype);
+      cast(result, sum.dtype, each[kOut].dtype, sum.rounds_once);
       if (each[kOut].negated) negate(result, each[kOut].dtype);
     }
     return result;

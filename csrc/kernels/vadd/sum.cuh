@@ -42,9 +42,19 @@ __host__ __device__ __forceinline__ void negate(Vector<Word, kCount>& words, Dty
   }
 }
 
+// Truncates, and sets the last bit if that is inexact. Rounding the result to a 16-bit float then
+// gives what rounding `value` would.
+__host__ __device__ __forceinline__ float round_to_odd(double value) {
+  const float nearest = value;
+  const bool above = fabs(double{nearest}) > fabs(value);
+  const bool below = fabs(double{nearest}) < fabs(value);
+  return bit_cast<float>((bit_cast<uint32_t>(nearest) - above) | (above || below));
+}
+
 // Casts as torch does. Type promotion never leads from a float to an integer, or to bool.
 template <typename Word, int kCount>
-__host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype from, Dtype to) {
+__host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype from, Dtype to,
+                                              bool rounds_once) {
   using Signed = std::make_signed_t<Word>;
   if (from.kind == to.kind && from.bytes == to.bytes) return;
   const bool to_double = sizeof(Word) == 8 && to.bytes == 8;
@@ -54,6 +64,8 @@ __host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype
       convert_each<float, __nv_bfloat16>(words);
     } else if (from.bytes == 2) {
       convert_each<float, __half>(words);
+    } else if (from.bytes == 8 && rounds_once) {
+      transform<double>(words, [](double value) { return round_to_odd(value); });
     } else if (from.bytes == 8) {
       convert_each<float, double>(words);
     }
@@ -88,6 +100,7 @@ struct Sum {
   // The value of an operand on the host, which torch does not round to a 16-bit float first.
   uint64_t host_value;
   Dtype dtype;
+  bool rounds_once = false;  // as in `VaddProblem`
 
   // Floats narrower than `kMinBytes` cannot occur, and get no code.
   template <int kMinBytes, typename Word, int kCount>

@@ -178,6 +178,8 @@ def _formula(
     dtype = out_dtype or image.dtype
     if not dtype.is_floating_point:
         grey = grey.nan_to_num(0.0).clamp(0, torch.iinfo(dtype).max).round()
+    elif dtype.itemsize == 2:  # As the kernels do; from fp64, `to` depends on torch's version.
+        grey = grey.float()
     grey = grey.to(dtype)
     return grey.unsqueeze(channel_dim) if keepdim else grey
 

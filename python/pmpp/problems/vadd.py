@@ -1,6 +1,7 @@
 """A vadd call as a walk over collapsed axes."""
 
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Iterator
@@ -44,6 +45,8 @@ class VaddProblem:
     dtype: torch.dtype
     #: None for a float, which is passed at launch.
     alpha: int | None
+    #: Whether an fp64 value is cast to a 16-bit float in one rounding, and not by way of fp32.
+    rounds_once: bool
 
     @property
     def elements(self) -> int:
@@ -139,7 +142,18 @@ def describe(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: floa
         operands.append(Operand(tensor.dtype, offset, tensor.is_neg(), on_host))
     axes = collapse(out.shape, *(broadcast_strides(each, out.shape) for each in (out, a, b)))
     fixed_alpha = None if isinstance(alpha, float) else int(alpha)
-    return VaddProblem(_or_one(axes), tuple(operands), torch.result_type(a, b), fixed_alpha)
+    dtype = torch.result_type(a, b)
+    casts = (a.dtype, dtype), (b.dtype, dtype), (dtype, out.dtype)
+    narrows = any(source == torch.float64 and target.itemsize == 2 for source, target in casts)
+    rounds_once = narrows and torch_rounds_once()
+    return VaddProblem(_or_one(axes), tuple(operands), dtype, fixed_alpha, rounds_once)
+
+
+@functools.cache
+def torch_rounds_once() -> bool:
+    """How this torch casts fp64 to 16 bits: 2.11 rounds to fp32 first, and 2.16 does not."""
+    just_past_a_tie = torch.tensor(1 + 2**-8 + 2**-40, dtype=torch.float64, device="cpu")
+    return just_past_a_tie.bfloat16().item() > 1
 
 
 def power_of_two_from(value: int) -> int:

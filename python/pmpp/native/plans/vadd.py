@@ -148,6 +148,7 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Confi
     settings: Settings = {
         "dtype": problem.dtype,
         "alpha_bits": [] if problem.alpha is None else scalar_bits(problem.alpha, problem.dtype),
+        "rounds_once": problem.rounds_once,
         "dtypes": [each.dtype for each in operands],
         "negated": [each.negated for each in operands],
         "on_host": [each.on_host for each in operands],
