@@ -71,20 +71,12 @@ class Writer {
   // Writes as many panels as staging has buffers. With a second output, each of the next calls
   // activates and writes one of those buffers, which is little enough for a stage to hide.
   __device__ __forceinline__ void write_some() {
-    const bool second = again_ >= 0;
-    const int count = second ? 1 : min(staging_.buffers(), Shape::kPanels - next_);
-    if (__builtin_expect(second, false)) {
-      staging_.template activate<Format>(again_);
-    } else {
-      staging_.fill(held_, next_);
-    }
+    if (__builtin_expect(again_ >= 0, false)) return write_again();
+    const int count = min(staging_.buffers(), Shape::kPanels - next_);
+    staging_.fill(held_, next_);
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const Place corner = corner_of(first_, next_ + i);
-      if (epilogue_.contains(corner)) staging_.write(second ? again_ : i, corner, second);
-    }
-    if (second || !has_second_) next_ += count;
-    if (has_second_ && (++again_ == staging_.buffers() || !holding())) again_ = -1;
+    for (int i = 0; i < count; ++i) write(i, next_ + i, false);
+    has_second_ ? again_ = 0 : next_ += count;
   }
 
   __device__ __forceinline__ void write_all() {
@@ -100,6 +92,17 @@ class Writer {
     corner.row += panel / kAcross * 64;
     corner.column += panel % kAcross * kPanel;
     return corner;
+  }
+
+  __device__ __forceinline__ void write(int buffer, int panel, bool second) const {
+    const Place corner = corner_of(first_, panel);
+    if (epilogue_.contains(corner)) staging_.write(buffer, corner, second);
+  }
+
+  __device__ __forceinline__ void write_again() {
+    staging_.template activate<Format>(again_);
+    write(again_, next_++, true);
+    if (++again_ == staging_.buffers() || !holding()) again_ = -1;
   }
 
   __device__ __forceinline__ void add_bias(Sums& sums) const {
