@@ -46,7 +46,7 @@ class Report:
         )
         return (
             f"{self.card['name']}; {installed}\n"
-            "Times are in microseconds. In brackets: the best peer's time over ours."
+            "Times are in microseconds unless marked. In brackets: the best peer's time over ours."
         )
 
     def section(self, group: Section) -> str:
@@ -100,4 +100,6 @@ def _cell(result: Measurement, name: str) -> str:
         return "FAILED" if name in result.errors else "-"
     seconds, best = result.seconds[name], result.best_peer()
     ratio = f" ({best / seconds:.2f})" if best and name in OURS else ""
+    if seconds >= 1:
+        return f"{seconds:.1f} s{ratio}"
     return f"{seconds * 1e6:.{2 if seconds < 1e-4 else 1}f}{ratio}"
