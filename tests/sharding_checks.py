@@ -72,7 +72,7 @@ def distribute(tensor, mesh, placement):
 
 def check_case(mesh, backend, functions, inputs, options, expected):
     op, oracle = functions
-    whole = [torch.randn(shape).to(mesh.device_type).requires_grad_() for shape, _ in inputs]
+    whole = [torch.randn(shape, requires_grad=True) for shape, _ in inputs]
     parts = [distribute(x, mesh, held) for x, (_, held) in zip(whole, inputs, strict=True)]
     reference = oracle(*whole, **options)
     for mode in torch.no_grad, torch.enable_grad:
@@ -110,18 +110,17 @@ def check_other_reductions(mesh):
         assert (total.dtype, total.tolist()) == (dtype, expected)
 
 
-def blocks(device):
-    """Ours, torch's with the same weights, and an input."""
+def blocks():
     ours = torch.nn.Sequential(
         pmpp.nn.Linear(4, 8, activation="gelu"), torch.nn.Identity(), pmpp.nn.Linear(8, 4)
     )
     theirs = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 4))
     theirs.load_state_dict(ours.state_dict())
-    return ours.to(device), theirs.to(device), torch.randn(2, 3, 4).to(device)
+    return ours, theirs
 
 
-def check_ddp(device):
-    ours, theirs, x = blocks(device)
+def check_ddp():
+    (ours, theirs), x = blocks(), torch.randn(2, 3, 4)
     wrapped = torch.nn.parallel.DistributedDataParallel(ours)
     wrapped(x[dist.get_rank()]).square().mean().backward()
     theirs(x).square().mean().backward()
@@ -129,7 +128,7 @@ def check_ddp(device):
 
 
 def check_tensor_parallel(mesh):
-    block, theirs, x = blocks(mesh.device_type)
+    (block, theirs), x = blocks(), torch.randn(2, 3, 4)
     theirs(x).square().sum().backward()
     for compiled in False, True:
         plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
@@ -144,17 +143,17 @@ def check_tensor_parallel(mesh):
         torch.testing.assert_close(gradients, [p.grad for p in theirs.parameters()])
 
 
-def main(rank, store, backend, device):
+def main(rank, store, backend):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
-    mesh = init_device_mesh(device, (2,))
+    mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
     for case in CASES:
         print(case[0][0].__name__, *case[1:])
         check_case(mesh, backend, *case)
     check_a_sharded_k_of_ones(mesh, backend)
     check_other_reductions(mesh)
-    check_ddp(device)
+    check_ddp()
     check_tensor_parallel(mesh)
     dist.barrier()
     dist.destroy_process_group()

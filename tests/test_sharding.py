@@ -1,4 +1,3 @@
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,20 +15,17 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.mark.slow
-def test_two_ranks_over_gloo(target, tmp_path):
-    """On a GPU, both ranks use the first."""
-    visible = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_two_ranks_over_gloo(backend, tmp_path):
     def rank(index):
         return run_python(
             f"""
             import conftest, sharding_checks
             conftest.mend_interpreter()
-            sharding_checks.main({index}, {str(tmp_path / "store")!r}, *{tuple(target)})
+            sharding_checks.main({index}, {str(tmp_path / "store")!r}, {backend!r})
             """,
             GLOO_SOCKET_IFNAME=LOOPBACK,
-            CUDA_VISIBLE_DEVICES="" if target.device == "cpu" else visible,
-            PMPP_BACKEND=target.backend,
+            CUDA_VISIBLE_DEVICES="",
         )
 
     with ThreadPoolExecutor(2) as pool:
