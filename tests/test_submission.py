@@ -84,7 +84,7 @@ def test_files_are_the_same_from_any_process(tmp_path):
 def test_contract_has_the_librarys_defaults(op):
     contract = CONTRACTS[op]
     data = [torch.empty(0) for _ in contract.shapes]
-    call = Call.bind(next(each for each in OPS if each.name == op), data[:-1], {})
+    call = Call.bind(OPS[op], data[:-1], {})
     assert call.options == contract.options
     assert [*call.tensors][: len(data) - 1] == [*contract.shapes][:-1]
     assert len(call.tensors) + 1 == len(contract.arguments(data))
@@ -102,7 +102,7 @@ def test_triton_files_run_without_pmpp(tmp_path):
 @pytest.mark.parametrize("op", CONTRACTS)
 def test_cuda_file_plans_as_the_library_does_and_holds_those_kernels(op):
     file, contract = unbuilt(op), CONTRACTS[op]
-    library = next(each for each in OPS if each.name == op)
+    library = OPS[op]
     assert file["describe"] is not library.describe
     planned = set()
     cases = [*((sizes, 0) for sizes in SIZES[op]), *ODD[op], *ODD_AND_LARGE.get(op, [])]

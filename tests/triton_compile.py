@@ -4,7 +4,6 @@ The work is done in a fresh process, since this one's kernels may belong to the 
 Starting it takes seconds, so pass all cases and architectures in one call.
 """
 
-import importlib
 import pickle
 import tempfile
 from pathlib import Path
@@ -17,6 +16,7 @@ from pmpp.problems.card import H100, Card
 from pmpp.registration.call import Call
 from pmpp.registration.eager import allocate
 from pmpp.registration.library import OPS
+from pmpp.tuning.space import prepare
 
 #: An A100, an L4, an H100 and a B200.
 CARDS = {
@@ -113,15 +113,13 @@ def _serve(path):
     CompiledKernel._init_handles = load
 
     name, cases, archs = pickle.loads(Path(path).read_bytes())
-    op = next(op for op in OPS if op.name == name)
-    prepare = importlib.import_module(f"pmpp.triton_ops.{name}").prepare
     kernels = []
     for arch in archs:
         driver.set_active(_Driver(arch))
         for index, case in enumerate(cases):
-            call = Call.bind(op, [*map(_tensor, case.tensors)], case.options or {})
+            call = Call.bind(OPS[name], [*map(_tensor, case.tensors)], case.options or {})
             out = allocate(call.check()) if case.out is None else _tensor(case.out)
-            launch = prepare(call.describe(out), CARDS[arch], case.config)
+            launch = prepare(name, call.describe(out), CARDS[arch], case.config)
             launch(out, *call.tensors.values(), **call.options)
             for kernel in dict.fromkeys(launched):
                 assert (kernel.metadata.tmem_size or 0) <= _TENSOR_MEMORY_COLUMNS, (arch, index)

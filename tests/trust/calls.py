@@ -9,6 +9,7 @@ import torch
 from matmul_support import fp32_precision
 
 import pmpp
+from pmpp.tuning.space import prepare
 from trust import oracles
 from trust.cases import Memory
 
@@ -38,8 +39,7 @@ def call(case, tensors, out):
         if case.card is None:
             return function(*tensors, out=out)
         if case.backend == "triton":
-            prepare = importlib.import_module(f"pmpp.triton_ops.{case.op}").prepare
-            launch = prepare(case.problem(tensors, out), case.card, case.forced)
+            launch = prepare(case.op, case.problem(tensors, out), case.card, case.forced)
             launch(out, *tensors, **case.options)
             return out
         # Plans are cached by strides, so a new stride for a dimension of one gets a new plan.

@@ -84,8 +84,7 @@ class Case:
         """What the planners see, for these tensors or for the layouts alone."""
         if tensors is None:
             tensors, out = [each and each.meta() for each in self.inputs], self.out_layout.meta()
-        op = next(op for op in OPS if op.name == self.op)
-        return Call.bind(op, tensors, self.options).describe(out)
+        return Call.bind(OPS[self.op], tensors, self.options).describe(out)
 
 
 class Memory:

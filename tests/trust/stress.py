@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 
 import pmpp
+from pmpp.problems.geometry import ceil_div
 from trust import workers
 
 OPS = ("vadd", "grayscale", "matmul")
@@ -103,7 +104,7 @@ def _host_bytes(kind):
 
 def memory(backend, device, calls):
     """The first half of the calls fills the caches; the second, on new shapes, must add nothing."""
-    workload, steps, samples = Workload(backend, device), -(-calls // (4 * len(OPS))), []
+    workload, steps, samples = Workload(backend, device), ceil_div(calls, 4 * len(OPS)), []
     marks = {steps - 1 - steps * i // 16 for i in range(9)}
     for index in range(steps):
         for op in OPS:

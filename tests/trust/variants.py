@@ -13,6 +13,7 @@ from matmul_support import BFLOAT, FLOAT, HALF
 from pmpp.native.plans import matmul as planner
 from pmpp.native.plans.matmul import ampere, tiles
 from pmpp.native.plans.matmul.tiling import SHIFTED, TILINGS
+from pmpp.problems.geometry import ceil_div
 from trust.calls import cuda_plan, precision_of
 from trust.cases import Case, Layout
 
@@ -55,7 +56,7 @@ def instances(case):
 def wraps_its_ring(settings):
     """Whether a Hopper launch has several tiles, and more steps in all than stages."""
     (height, width), batch = settings["tile"], settings["batch"]
-    tiles = -(-settings["m"] // height) * -(-settings["n"] // width) * batch[0]
+    tiles = ceil_div(settings["m"], height) * ceil_div(settings["n"], width) * batch[0]
     return tiles > 1 and tiles * settings["k_steps"] > settings["stages"]
 
 

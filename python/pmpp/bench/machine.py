@@ -38,7 +38,7 @@ class Machine:
 
     def behind_auto(self, op_name: str) -> str:
         """The back end that "auto" runs."""
-        (op,) = (op for op in library.OPS if op.name == op_name)
+        op = library.OPS[op_name]
         return backends.choose(op, "auto", torch.empty(0, device=self.device).device)
 
     def compile(self, function: Callable[..., Any], backend: Any = "inductor") -> Any:

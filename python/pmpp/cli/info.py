@@ -71,7 +71,8 @@ def _auto(states: Mapping[str, health.Health]) -> str:
     else:
         card = card_of(torch.device("cuda", 0))
         choices = {
-            op.name: min(working, key=backends.ranking(op, card).index) for op in library.OPS
+            name: min(working, key=backends.ranking(op, card).index)
+            for name, op in library.OPS.items()
         }
         names = set(choices.values())
         each = ", ".join(f"{name} for {op}" for op, name in choices.items())

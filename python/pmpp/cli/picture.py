@@ -91,7 +91,7 @@ def to_tensor(colour: Image.Image) -> torch.Tensor:
 
 
 def from_tensor(grey: torch.Tensor) -> Image.Image:
-    return Image.fromarray(grey.cpu().numpy())
+    return Image.fromarray(grey.numpy())
 
 
 def _decode(opened: Image.Image) -> Picture:

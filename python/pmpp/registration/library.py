@@ -15,7 +15,7 @@ from pmpp.registration.after_import import after_import
 from pmpp.registration.packet import call_directly
 from pmpp.rules.spec import Rules
 
-OPS = (vadd.OP, grayscale.OP, matmul.OP)
+OPS = {op.name: op for op in (vadd.OP, grayscale.OP, matmul.OP)}
 
 LIBRARY = torch.library.Library("pmpp", "DEF")
 
@@ -42,7 +42,7 @@ def register_all() -> None:
         *(derivatives.kernel, derivatives.backward, vmap.kernel, autocast.kernel),
     ):
         eval_frame.set_code_exec_strategy(kernel.__code__, skip)
-    for op in OPS:
+    for op in OPS.values():
         register(op)
 
 

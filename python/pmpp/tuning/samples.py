@@ -20,7 +20,7 @@ class Sample(NamedTuple):
 
 
 def _sample(op: str, name: str, *tensors: torch.Tensor, **options: Any) -> Sample:
-    call = Call.bind(next(each for each in OPS if each.name == op), tensors, options)
+    call = Call.bind(OPS[op], tensors, options)
     dtype = str(tensors[0].dtype).removeprefix("torch.")
     return Sample(f"{op} {dtype} {name}", call, allocate(call.check()))
 

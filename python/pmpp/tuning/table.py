@@ -104,7 +104,7 @@ class Table:
                 raise Damaged(f"its {name} is {_shown(content[name])}, not {_shown(expected)}")
         entries = {}
         for op, buckets in _object(content["ops"], '"ops"').items():
-            if op not in (each.name for each in OPS):
+            if op not in OPS:
                 raise Damaged(f"no op is named {_shown(op)}")
             for bucket, fields in _object(buckets, op).items():
                 entries[op, bucket] = _config(op, fields, f"{op} {_shown(bucket)}")
