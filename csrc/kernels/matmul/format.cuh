@@ -74,39 +74,51 @@ struct Float32Pieces {
     return piece >> 16;
   }
 
-  // Cuts `2 * kPairs` values, given as bits, into planes of pairs. Unless one is very large or very
-  // small, `peel` would take none of its precautions, and two values share each rounding.
+  // Cuts `2 * kPairs` values, given as bits, into planes of pairs, as `peel` does. Nearly all need
+  // none of its precautions, so two share each rounding and each scaling. The others, which are not
+  // finite, round to infinity or have bits below bf16's range, leave a last piece that is no bf16.
   template <int kPairs>
   static __device__ __forceinline__ void split(const uint32_t* bits,
                                                uint32_t (&planes)[3][kPairs]) {
-    float x[2 * kPairs], largest = 0.f;
-    uint32_t smallest = ~0u;  // twice its bits, less one, so that a zero does not count
+    uint32_t last = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) {
-      x[i] = __uint_as_float(bits[i]);
-      largest = fmaxf(largest, fabsf(x[i])), smallest = min(smallest, 2 * bits[i] - 1);
+    for (int i = 0; i < kPairs; ++i) {
+      float low = __uint_as_float(bits[2 * i]), high = __uint_as_float(bits[2 * i + 1]);
+      const auto take = [&] {
+        const uint32_t pair = BFloat16::pack(low, high);
+        const float2 pieces = BFloat16::unpack(pair);
+        low = __fsub_rn(low, pieces.x), high = __fsub_rn(high, pieces.y);
+        return pair;
+      };
+      planes[0][i] = take();
+      planes[1][i] = scaled(take(), kPlaneScale);
+      planes[2][i] = scaled(BFloat16::pack(low, high), kPlaneScale * kPlaneScale);
+      last |= __float_as_uint(low) | __float_as_uint(high);
     }
-    constexpr uint32_t kSmallestOrdinary = 16 << 23;  // 2^-111
-    if (__builtin_expect(largest < 0x1p127f && smallest >= 2 * kSmallestOrdinary, true)) {
+    if (__builtin_expect((last & 0xffff) == 0, true)) return;
+
+    // The pairs queue up, so that this rare code is there once.
+    float queue[2 * kPairs];
 #pragma unroll
-      for (int i = 0; i < 3 * kPairs; ++i) {
-        float &low = x[i % kPairs * 2], &high = x[i % kPairs * 2 + 1];
-        const float2 pieces =
-            BFloat16::unpack(planes[i / kPairs][i % kPairs] = BFloat16::pack(low, high));
-        low = __fmul_rn(__fsub_rn(low, pieces.x), kPlaneScale);
-        high = __fmul_rn(__fsub_rn(high, pieces.y), kPlaneScale);
-      }
-      return;
-    }
-    // The planes queue up, so that this rare code is there once.
+    for (int i = 0; i < 2 * kPairs; ++i) queue[i] = __uint_as_float(bits[i]);
+#pragma unroll
+    for (int i = 0; i < kPlanes * kPairs; ++i) planes[i / kPairs][i % kPairs] = 0;
 #pragma unroll 1
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for (int turn = 0; turn < kPairs; ++turn) {
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        planes[0][i] = planes[1][i], planes[1][i] = planes[2][i];
-        planes[2][i] = peel(x[2 * i]) | peel(x[2 * i + 1]) << 16;
+      for (auto& plane : planes) {
+#pragma unroll
+        for (int i = 1; i < kPairs; ++i) plane[i - 1] = plane[i];
+        plane[kPairs - 1] = peel(queue[0]) | peel(queue[1]) << 16;
       }
+#pragma unroll
+      for (int i = 2; i < 2 * kPairs; ++i) queue[i - 2] = queue[i];
     }
+  }
+
+  static __device__ __forceinline__ uint32_t scaled(uint32_t pair, float factor) {
+    return bit_cast<uint32_t>(
+        __hmul2(bit_cast<__nv_bfloat162>(pair), __float2bfloat162_rn(factor)));
   }
 
   // A slab's product has three parts. That of order n is the sum, from zero and 16 terms at a

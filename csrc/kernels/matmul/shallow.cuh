@@ -43,7 +43,7 @@ struct Lines {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         terms[i].template load<decltype(paired)::value>(from + 8 * i * matrix.row, matrix.column,
-                                                        8 * i < rows ? left : 0, kSteps);
+                                                        8 * i < rows ? left : 0);
       }
     };
     matrix.paired ? load_all(std::true_type{}) : load_all(std::false_type{});
@@ -51,9 +51,7 @@ struct Lines {
 
   __device__ __forceinline__ void get(Fragments& to) const {
 #pragma unroll
-    for (int i = 0; i < kCount * kSteps; ++i) {
-      terms[i / kSteps].fragment(to[i / kSteps][i % kSteps], i % kSteps);
-    }
+    for (int i = 0; i < kCount; ++i) terms[i].get(to[i]);
   }
 };
 

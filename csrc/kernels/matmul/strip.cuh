@@ -44,14 +44,13 @@ class Lines {
   __device__ __forceinline__ void load(int step, int left) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      terms_[i][step].template load<kPaired>(from_[i] + 16 * step * stride_, stride_,
-                                             left - 16 * step, 1);
+      terms_[step].template load_step<kPaired>(i, from_[i] + 16 * step * stride_, stride_,
+                                               left - 16 * step);
     }
   }
 
   __device__ __forceinline__ void get(uint32_t (&to)[kCount][3][2], int step) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) terms_[i][step].fragment(to[i], 0);
+    terms_[step].get(to);
   }
 
   __device__ __forceinline__ void advance(int terms) {
@@ -62,7 +61,7 @@ class Lines {
  private:
   const int64_t stride_;
   const char* from_[kCount];
-  Terms<Format, 1> terms_[kCount][kSteps];
+  Terms<Format, kCount> terms_[kSteps];  // each holds one step of all the rows
 };
 
 // Adds `slabs` from `first` on to one of a lane's sums. Its state is the total, the carry and the

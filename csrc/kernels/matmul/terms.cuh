@@ -7,47 +7,67 @@
 
 namespace pmpp::matmul {
 
-// A lane's terms of one row of `a`, or one column of `b`, for `kSteps` instructions: two
-// neighbours of each eight.
+// A lane's terms of a row of `a`, or a column of `b`, for each of `kSteps` instructions: two
+// neighbours of each eight. No load here is waited for.
 template <typename Format, int kSteps>
 class Terms {
   using Source = Unsigned<Format::kNarrow ? 2 : 4>;
 
  public:
-  // `left` terms remain from `from` on, and `steps` is the same across the warp. Nothing here
-  // waits for a load.
+  using Fragments = uint32_t[kSteps][Format::kPlanes][2];
+
+  // `left` terms remain from `from` on.
   template <bool kPaired>
-  __device__ __forceinline__ void load(const char* from, int64_t stride, int left, int steps) {
+  __device__ __forceinline__ void load_step(int step, const char* from, int64_t stride, int left) {
     if (kPaired) stride = sizeof(Source);
 #pragma unroll
-    for (uint32_t& word : words_) word = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps && i < 2 * steps; ++i, from += 8 * stride) {
+    for (int i = 0; i < 2; ++i, from += 8 * stride) {
+      uint32_t &low = words_[4 * step + 2 * i], &high = words_[4 * step + 2 * i + 1];
+      low = high = 0;
       if (8 * i >= left) continue;
       if constexpr (!kPaired) {
-        words_[2 * i] = *reinterpret_cast<const Source*>(from);
-        if (8 * i + 1 < left) words_[2 * i + 1] = *reinterpret_cast<const Source*>(from + stride);
+        low = *reinterpret_cast<const Source*>(from);
+        if (8 * i + 1 < left) high = *reinterpret_cast<const Source*>(from + stride);
       } else if constexpr (Format::kNarrow) {
-        words_[2 * i] = *reinterpret_cast<const uint32_t*>(from);
+        low = *reinterpret_cast<const uint32_t*>(from);
       } else {
         const uint2 pair = *reinterpret_cast<const uint2*>(from);
-        words_[2 * i] = pair.x, words_[2 * i + 1] = pair.y;
+        low = pair.x, high = pair.y;
       }
     }
   }
 
-  __device__ __forceinline__ void load(const Strided& matrix, const char* from, int left,
-                                       int steps) {
-    matrix.paired ? load<true>(from, 0, left, steps)
-                  : load<false>(from, matrix.column, left, steps);
+  // Consecutive steps of one line. `steps` is the same across the warp.
+  template <bool kPaired>
+  __device__ __forceinline__ void load(const char* from, int64_t stride, int left,
+                                       int steps = kSteps) {
+    if (kPaired) stride = sizeof(Source);
+#pragma unroll
+    for (uint32_t& word : words_) word = 0;
+#pragma unroll
+    for (int step = 0; step < kSteps && step < steps; ++step, from += 16 * stride) {
+      load_step<kPaired>(step, from, stride, left - 16 * step);
+    }
   }
 
-  __device__ __forceinline__ void fragment(uint32_t (&to)[Format::kPlanes][2], int step) const {
-    const uint32_t* const words = words_ + 4 * step;
+  // The same where no term is missing, which takes a fraction of the instructions.
+  __device__ __forceinline__ void load_whole(const Strided& matrix, const char* from) {
+    matrix.paired ? load<true>(from, 0, 16 * kSteps)
+                  : load<false>(from, matrix.column, 16 * kSteps);
+  }
+
+  __device__ __forceinline__ void get(Fragments& to) const {
+    uint32_t planes[Format::kPlanes][2 * kSteps];
     if constexpr (Format::kNarrow) {
-      to[0][0] = words[1] << 16 | words[0], to[0][1] = words[3] << 16 | words[2];
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) planes[0][i] = words_[2 * i + 1] << 16 | words_[2 * i];
     } else {
-      Format::split(words, to);
+      Format::split(words_, planes);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps * Format::kPlanes; ++i) {
+      const int plane = i / (2 * kSteps), pair = i % (2 * kSteps);
+      to[pair / 2][plane][pair % 2] = planes[plane][pair];
     }
   }
 

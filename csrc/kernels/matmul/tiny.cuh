@@ -1,4 +1,4 @@
-// The matmul for results of at most 8×8: dots, long thin sums and batches of tiny matrices.
+// The matmul for results of a few tiles of 8×8: dots, long thin sums and batches of tiny matrices.
 //
 // A warp stacks several products, or spans of one, in the rows of `a` and the columns of `b` of one
 // mma.sync, and keeps the blocks on the diagonal. Lanes read their own terms, at any strides. A
@@ -14,15 +14,19 @@
 namespace pmpp::matmul::tiny {
 namespace {
 
-constexpr int kThreads = 64, kDepth = kSlabBytes / 2;
+constexpr int kMaxThreads = 512, kDepth = kSlabBytes / 2, kSteps = kDepth / 16;
+// The chunks of K in a group of reduce.cuh's tree, and the largest side at which a block holds them.
+constexpr int kRadix = 32, kMostFoldedSide = kMaxThreads / kRadix / 4;
 
 struct Params {
   Strided a, b;  // with K along their columns
   int k, span;
-  uint32_t count;  // products, with one for each span
+  int part;        // terms that are summed from zero: a span, or one chunk of it
+  uint32_t count;  // tiles, with one for each span
   int per_block;
-  Divider side;  // of a block on the diagonal: a power of two
-  Divider ways, inner, spans;
+  int prefetches;
+  Divider side;  // of a tile, which is a block on the diagonal: a power of two
+  Divider ways, parts, down, across, inner, spans;
   Epilogue epilogue;
 };
 
@@ -43,6 +47,19 @@ struct Seat {
   }
 };
 
+// Asks L2 for the first eight slab widths of the lines at `from`, each of which has four lanes.
+// Lines start apart, so that the same requests serve those that lie side by side in memory.
+template <typename Format>
+__device__ __forceinline__ void prefetch(const Strided& matrix, const char* from, int line,
+                                         int terms) {
+  constexpr int kBits = Format::kNarrow ? 6 : 5;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int term = (threadIdx.x % 4 + 4 * i) << kBits | __brev(line) >> (32 - kBits);
+    if (term < terms) ptx::prefetch_to_l2(from + term * matrix.column);
+  }
+}
+
 // `left` terms remain from `a` and `b` on.
 template <typename Format>
 __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params, const Seat& seat,
@@ -52,21 +69,26 @@ __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params,
 #pragma unroll 1
   for (int most = __reduce_max_sync(~0u, left); most > 0; most -= kDepth * ways) {
     const int steps = (min(most, kDepth) + 15) / 16;
-    Terms<Format, kDepth / 16> rows, columns;
-    rows.load(params.a, a, seat.line < params.epilogue.m ? left : 0, steps);
-    columns.load(params.b, b, seat.line < params.epilogue.n ? left : 0, steps);
+    Terms<Format, kSteps> rows, columns;
+    if (__builtin_expect(__all_sync(~0u, left + seat.pair >= kDepth), true)) {
+      rows.load_whole(params.a, a), columns.load_whole(params.b, b);
+    } else {
+      rows.template load<false>(a, params.a.column, left, steps);
+      columns.template load<false>(b, params.b.column, left, steps);
+    }
     a += kDepth * ways * params.a.column, b += kDepth * ways * params.b.column;
     left -= kDepth * ways;
 
+    typename Terms<Format, kSteps>::Fragments x, y;
+    rows.get(x), columns.get(y);
     Block<Format> block = {};
     const auto add_slab = [&] {
 #pragma unroll
-      for (int step = 0; step < kDepth / 16 && step < steps; ++step) {
-        uint32_t upper[Format::kPlanes][2], x[Format::kPlanes][4], y[Format::kPlanes][2];
-        rows.fragment(upper, step), columns.fragment(y, step);
+      for (int step = 0; step < kSteps && step < steps; ++step) {
+        uint32_t both[Format::kPlanes][4];
         const uint32_t lower[Format::kPlanes][2] = {};
-        stack(x, upper, lower);
-        add_step<Format>(block, x, y);
+        stack(both, x[step], lower);
+        add_step<Format>(block, both, y[step]);
       }
     };
     if constexpr (!Format::kNarrow) add_slab();
@@ -88,27 +110,52 @@ __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params,
   if constexpr (!Format::kNarrow) Format::settle(sums, carry);
 }
 
+// Gives the lanes of the first part the sum of all the block's parts, in order.
+__device__ __forceinline__ void fold(float (&sums)[2], const Seat& seat, int part, bool has_sums) {
+  __shared__ float2 parts[kRadix][kMostFoldedSide][kMostFoldedSide / 2];
+  if (has_sums) parts[part][seat.line][seat.pair / 2] = {sums[0], sums[1]};
+  __syncthreads();
+  if (!has_sums || part > 0) return;
+  sums[0] = sums[1] = 0.f;
+#pragma unroll
+  for (const auto& each : parts) {
+    const float2 pair = each[seat.line][seat.pair / 2];
+    sums[0] = __fadd_rn(sums[0], pair.x), sums[1] = __fadd_rn(sums[1], pair.y);
+  }
+}
+
 template <typename Format>
-__global__ void __launch_bounds__(kThreads, 10) kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
+  ptx::let_next_kernel_start();
   const Epilogue& epilogue = params.epilogue;
   uint32_t index = threadIdx.x / 4;
   const int line = params.side.take(index), way = params.ways.take(index);
   const Seat seat{int(params.side.divisor), line, way};
+  const int part = params.parts.take(index);
   index += blockIdx.x * params.per_block;
-  const bool exists = index < params.count;
+  const bool has_sums = index < params.count && way == 0 && seat.pair < seat.side;
+  // Tiles and lines past the end repeat the last, since their sums are never stored.
+  index = min(index, params.count - 1);
+  const int row = params.down.take(index) * seat.side + line;
+  const int column = params.across.take(index) * seat.side;
   const int inner = params.inner.take(index), outer = index;
-  const int k = params.spans.take(index) * params.span, lead = way * kDepth + seat.pair;
-  const Place first{line, k + lead, inner, int(index)};
-  const char *a = params.a.at(first), *b = params.b.at(first);
-  ptx::let_next_kernel_start();
+  const int k = params.spans.take(index) * params.span + part * params.part;
+  const int terms = min(params.k - k, params.part), lead = way * kDepth + seat.pair;
+  const char* a = params.a.at({min(row, epilogue.m - 1), k, inner, int(index)});
+  const char* b = params.b.at({min(column + line, epilogue.n - 1), k, inner, int(index)});
+  if (params.prefetches) {
+    prefetch<Format>(params.a, a, row, terms), prefetch<Format>(params.b, b, column + line, terms);
+  }
   ptx::wait_for_earlier_kernels();
 
   float sums[2] = {};
-  multiply<Format>(sums, params, seat, a, b, exists ? min(params.k - k, params.span) - lead : 0);
-  if (!exists || way > 0 || seat.pair >= seat.side) return;
+  multiply<Format>(sums, params, seat, a + lead * params.a.column, b + lead * params.b.column,
+                   terms - lead);
+  if (params.parts.divisor > 1) fold(sums, seat, part, has_sums);
+  if (!has_sums || part > 0) return;
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
-    const Place place{line, seat.pair + i, inner, outer};
+    const Place place{row, column + seat.pair + i, inner, outer};
     float value[] = {i ? sums[1] : sums[0]};
     if (epilogue.contains(place)) epilogue.finish_run<Format>(value, place);
   }
@@ -117,20 +164,26 @@ __global__ void __launch_bounds__(kThreads, 10) kernel(const __grid_constant__ P
 template <typename Format>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
-  const auto batch = settings.integers("batch");
-  const int per_block = kThreads / 4 / get("side") / get("ways");
+  const auto batch = settings.integers("batch"), grid = settings.integers("grid");
+  const int per_block = get("threads") / 4 / get("side") / get("ways") / get("parts");
   const Params planned{{settings, "a"},
                        {settings, "b"},
                        get("k"),
                        get("span"),
-                       static_cast<uint32_t>(batch[0] * batch[1]),
+                       get("span") / get("parts"),
+                       static_cast<uint32_t>(grid[0] * grid[1] * batch[0] * batch[1]),
                        per_block,
+                       get("prefetches"),
                        Divider(get("side")),
                        Divider(get("ways")),
+                       Divider(get("parts")),
+                       Divider(grid[0]),
+                       Divider(grid[1]),
                        Divider(batch[0]),
                        Divider(get("spans")),
                        Epilogue(settings)};
-  const Launcher launch(kernel<Format>, (planned.count + per_block - 1) / per_block, kThreads);
+  const Launcher launch(kernel<Format>, (planned.count + per_block - 1) / per_block,
+                        get("threads"));
   return step_in_place(launch, planned);
 }
 

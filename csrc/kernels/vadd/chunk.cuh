@@ -59,10 +59,10 @@ struct Chunk {
       const uint32_t shift = reinterpret_cast<uintptr_t>(first) % kBytes;
       const int start = offset - int(shift / sizeof(Element));
       const int end = start + (shift ? 2 * kSize : kSize);
-      if (start >= 0 && end <= from.span && (kBytes == kVectorBytes || shift == 0)) {
+      if (start >= 0 && end <= from.span) {
         const char* aligned = reinterpret_cast<const char*>(first) - shift;
         load<kBytes>(fetched.bits, aligned);
-        if (shift) load<kBytes>(fetched.bits + kVectorBytes / 4, aligned + kBytes);
+        if (shift) load<kBytes>(fetched.bits + kBytes / 4, aligned + kBytes);
         fetched.shift = shift;
       } else {
         Vector<Element, kSize> elements{};

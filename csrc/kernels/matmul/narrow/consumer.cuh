@@ -66,7 +66,7 @@ class Consumer {
   }
 
   // A lane's eight values of one instruction's operand a.
-  static __device__ __forceinline__ void load(uint32_t (&bits)[8], const char* stage, int step) {
+  static __device__ __forceinline__ void load(uint32_t* bits, const char* stage, int step) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int term = 16 * step + i / 2 * 8 + threadIdx.x % 4 * 2;
@@ -81,12 +81,12 @@ class Consumer {
   }
 
   __device__ __forceinline__ void multiply(Sums (&parts)[3]) {
-    uint32_t bits[kSteps][8], planes[kSteps][3][4];
+    uint32_t bits[8 * kSteps], planes[kSteps / 2][3][8];
     ptx::barrier_wait(ring_.full(), ring_.lap);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) load(bits[step], shared_ + ring_.offset(), step);
+    for (int step = 0; step < kSteps; ++step) load(bits + 8 * step, shared_ + ring_.offset(), step);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) Format::split(bits[step], planes[step]);
+    for (int half = 0; half < 2; ++half) Format::split(bits + 16 * half, planes[half]);
     __syncwarp();
 
     const uint64_t first =
@@ -102,7 +102,7 @@ class Consumer {
         for (int j = 0; i + j < 3; ++j) {
           const int wide = Shape::kSwapped ? j : i, narrow = Shape::kSwapped ? i : j;
           ptx::wgmma<Format::Element, false>(
-              parts[i + j], planes[step][wide],
+              parts[i + j], reinterpret_cast<uint32_t (&)[4]>(planes[step / 2][wide][step % 2 * 4]),
               ptx::advanced(first, narrow * Shape::kPlaneBytes + 32 * step), step > 0 || i > 0);
         }
       }

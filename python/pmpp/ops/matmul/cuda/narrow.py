@@ -108,8 +108,7 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
         length, lines, pitch = (tall.m, k, wide.column) if transposed else (k, tall.m, wide.row)
         wide_box = (DEPTH if transposed else HEIGHT // 2, 1)
         planes_box = (tile[1], 1 if tiling.halved else 3)
-        planes_map = _layout(planes, batch, (k, tall.n, 3), planes.row, planes_box)
-        is_cut = tall.n > MOST_UNCUT_COLUMNS
+        is_cut = planes.plane != 0
         settings = {
             **tall.settings(tile),
             "k": k,
@@ -126,7 +125,9 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
                 step != 0 for view in (wide, planes) for step in (view.inner, view.outer)
             ],
             "wide_map": _layout(wide, batch, (2 * length, lines, 1), pitch, wide_box),
-            "planes_map": planes_map if is_cut else (),
+            "planes_map": (
+                _layout(planes, batch, (k, tall.n, 3), planes.row, planes_box) if is_cut else ()
+            ),
             "uncut": (0,) * 6 if is_cut else planes.strided(k),
         }
         buffers = [wide.buffer, planes.buffer, *tall.epilogue_buffers()]

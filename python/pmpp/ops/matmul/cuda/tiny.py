@@ -10,6 +10,7 @@ from pmpp.ops.matmul.cuda.family import Family
 from pmpp.ops.matmul.cuda.packing import Scratch
 from pmpp.ops.matmul.cuda.product import Product
 from pmpp.ops.matmul.cuda.spans import in_spans, most_splits, span_of
+from pmpp.ops.matmul.problem import RADIX
 
 DEPTH = 64
 #: The sides of the square that a product takes of one instruction's sums.
@@ -20,6 +21,10 @@ WARPS, FEWEST_LONE_WARPS = 16, 6
 
 class Tiling(NamedTuple):
     splits: int = 1
+    #: Slabs of one sum that are loaded at the same time.
+    ways: int = 1
+    #: Whether a block adds up a whole group of chunks.
+    folds: bool = False
 
 
 def accepts(product: Product, card: Card) -> bool:
@@ -38,23 +43,32 @@ def accepts(product: Product, card: Card) -> bool:
 
 def candidates(product: Product, card: Card) -> list[Tiling]:
     wanted = WARPS * SIDES[-1] * card.multiprocessors // product.count
-    return [Tiling(max(min(wanted, most_splits(product)), 1))]
+    splits = max(min(wanted, most_splits(product)), 1)
+    side, slabs = _side(product), ceil_div(min(span_of(product, splits), product.k), DEPTH)
+    ways = [ways for ways in reversed(SIDES) if ways <= min(slabs, SIDES[-1] // side)]
+    found = [Tiling(splits, each) for each in ways]
+    if product.batch_invariant and product.k > product.chunk:
+        found += [Tiling(1, each, True) for each in ways if side * each <= 4]
+    return found
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    span = span_of(product, tiling.splits)
-    side = next(side for side in SIDES if side >= max(product.m, product.n))
-    slabs = ceil_div(min(span, product.k), DEPTH)
-    ways = max(ways for ways in SIDES if ways <= min(slabs, SIDES[-1] // side))
+    side, parts = _side(product), RADIX if tiling.folds else 1
+    span = parts * span_of(product, tiling.splits)
 
     def launch(product: Product, spans: int) -> Step:
         settings = {
             **product.epilogue_settings(),
             "batch": product.batch,
+            "grid": product.grid((side, side)),
+            "threads": max(4 * side * tiling.ways * parts, 64),
             "side": side,
-            "ways": ways,
-            "a": product.a.strided(product.k),
-            "b": product.b.strided(product.k),
+            "ways": tiling.ways,
+            "parts": parts,
+            "prefetches": min(span // parts, product.k) > DEPTH * tiling.ways,
+            # Only whole slabs are read in pairs, so K may be odd.
+            "a": product.a.strided(DEPTH),
+            "b": product.b.strided(DEPTH),
             "k": product.k,
             "span": span,
             "spans": spans,
@@ -63,6 +77,10 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
         return Step(f"matmul_tiny_{product.form}", buffers, settings)
 
     return in_spans(product, span, scratch, launch)
+
+
+def _side(product: Product) -> int:
+    return next((side for side in SIDES if side >= max(product.m, product.n)), SIDES[-1])
 
 
 FAMILY = Family(Tiling, accepts, candidates, lambda product, tiling, card: 0.0, steps)

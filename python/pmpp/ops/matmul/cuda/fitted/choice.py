@@ -69,9 +69,7 @@ def ranked(work: Work, card: Card, costs: cost.Costs = cost.COSTS) -> Iterator[T
     for index in np.concatenate(times).argsort():
         tiling = Tiling(*table[index].tolist())
         yield tiling._replace(
-            ping_pong=bool(tiling.ping_pong),
-            folds=bool(tiling.folds),
-            swapped=bool(index >= len(tables[0])),
+            ping_pong=bool(tiling.ping_pong), folds=bool(tiling.folds), swapped=bool(tiling.swapped)
         )
 
 

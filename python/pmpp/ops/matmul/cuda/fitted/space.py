@@ -65,7 +65,7 @@ def tilings(work: Work, card: Card) -> Any:
         is_large = (every.piece == PIECE) & (every.tokens >= min(product.m, 192) // 2)
         useful &= few | is_large | (across == 1)
     table = np.asarray(every)[:, useful]
-    found = Tiling(*table)
+    found = Tiling(*table)._replace(swapped=np.full_like(table[0], work.is_swapped))
     if product.k % SLAB_DEPTH == 0:  # A box that takes several slabs cannot clip the last.
         deepest = min(product.k // SLAB_DEPTH, 4 if work.transposed else 8)
         fitting = np.clip(STAGE_BYTES // found.stage_bytes, 1, deepest)
