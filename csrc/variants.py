@@ -222,7 +222,12 @@ FAMILIES = {
     "matmul_strip": Family(
         "matmul/strip.cuh",
         "matmul::strip",
-        {f"matmul_strip_pieces_{width}": f"prepare<{width}>" for width in STRIP_WIDTHS},
+        {
+            f"matmul_strip_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
+            for form in (*_SIXTEEN_BIT, "pieces")
+            for width in STRIP_WIDTHS
+        },
+        per_unit=3,
     ),
     "matmul_narrow": Family(
         "matmul/narrow/kernel.cuh",

@@ -109,12 +109,15 @@ struct Epilogue {
   // Leaves the result in `values`, before its rounding.
   template <typename Format, int kCount>
   __device__ __forceinline__ void finish_run(float (&values)[kCount], const Place& first) const {
-    if (is_fused()) {
-      add_run<Format>(values, bias, first);
-      activate(values, activation);
-      add_run<Format>(values, residual, first);
-    }
+    if (is_fused()) fuse_run<Format>(values, first);
     store_run<Format>(values, out.at(first), n - first.column);
+  }
+
+  template <typename Format, int kCount>
+  __device__ __forceinline__ void fuse_run(float (&values)[kCount], const Place& first) const {
+    add_run<Format>(values, bias, first);
+    activate(values, activation);
+    add_run<Format>(values, residual, first);
   }
 
   // Writes the first `room` of `values` in the layout of `out`.

@@ -303,9 +303,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
     const uint32_t full = __cvta_generic_to_shared(shared) + 16 * team;
     return Slot{shared + kBarrierBytes + team * Shape::kSlotBytes, full, full + 8};
   };
-  if (threadIdx.x < params.teams) {
-    ptx::barrier_init(slot_of(threadIdx.x).full, Shape::kTeam);
-    ptx::barrier_init(slot_of(threadIdx.x).empty, Shape::kConsumers);
+  if (const int warp = threadIdx.x / 32; threadIdx.x % 32 == 0 && warp < params.teams) {
+    ptx::barrier_init(slot_of(warp).full, Shape::kTeam);
+    ptx::barrier_init(slot_of(warp).empty, Shape::kConsumers);
   }
   __syncthreads();
   ptx::let_next_kernel_start();

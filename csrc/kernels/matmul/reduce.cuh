@@ -63,6 +63,10 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   const int count = inside ? min(params.count - start, params.subtree) : 0;
   Place first = place;
   first.outer = index * params.count + start + group * kRadix;
+  // Done here, since reading the parameters of the result would wait for the constant cache.
+  char* to = epilogue.out.at(place);
+  int is_fused[] = {epilogue.is_fused()};
+  asm volatile("" : "+l"(to), "+r"(is_fused[0]));
   ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
   float4 sum = add_group(params.parts.at(first), params.parts.outer, count - int(group) * kRadix);
@@ -77,13 +81,14 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   if (!inside || group > 0) return;
 
   float values[kRun] = {sum.x, sum.y, sum.z, sum.w};
-  epilogue.finish_run<Format>(values, place);
+  if (__builtin_expect(is_fused[0], false)) epilogue.fuse_run<Format>(values, place);
+  epilogue.store_run<Format>(values, to, epilogue.n - place.column);
   if constexpr (Format::kNarrow) {
     if (params.second == Activation::kNone) return;
 #pragma unroll
     for (float& x : values) x = Format::unpack(Format::pack(x, 0.f)).x;
     activate(values, params.second);
-    epilogue.store_run<Format>(values, epilogue.out.at(place) + params.second_offset,
+    epilogue.store_run<Format>(values, to + params.second_offset,
                                epilogue.n - place.column);
   }
 }

@@ -1,7 +1,8 @@
-// The fp32 matmul for few columns, or for few rows as its transpose, which reads `a` only once.
+// The matmul for few columns, or for few rows as its transpose, which reads operands in place.
 //
-// A block has 16 rows. Its warps take K's slabs in rounds, straight from global memory, and cut
-// them into pieces in registers. Their parts meet in shared memory, and are added in K's order.
+// A block has 16 rows. Its warps take K's slabs in rounds, straight from global memory. In fp32 each
+// multiplies its own, and their parts meet in shared memory to be added in K's order. A 16-bit sum
+// has one accumulator, so there the operands meet, and the first warp multiplies them.
 #pragma once
 
 #include "../ptx/overlap.cuh"
@@ -13,7 +14,6 @@
 namespace pmpp::matmul::strip {
 namespace {
 
-using Format = Float32Pieces;
 constexpr int kDepth = kSlabBytes / 2, kSteps = kDepth / 16, kMaxThreads = 512;
 
 struct Params {
@@ -27,12 +27,12 @@ struct Params {
 };
 
 // A lane's terms of a slab, in `kCount` rows of an operand, eight apart.
-template <int kCount, bool kPaired>
+template <typename Format, int kCount, bool kPaired>
 class Lines {
  public:
   // Rows past the edge repeat the last, since their sums are never stored.
   __device__ __forceinline__ Lines(const Strided& matrix, Place place, int rows)
-      : stride_(kPaired ? sizeof(float) : matrix.column) {
+      : stride_(kPaired ? (Format::kNarrow ? 2 : 4) : matrix.column) {
     const int first = place.row + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -49,7 +49,7 @@ class Lines {
     }
   }
 
-  __device__ __forceinline__ void get(uint32_t (&to)[kCount][3][2], int step) const {
+  __device__ __forceinline__ void get(uint32_t (&to)[kCount][Format::kPlanes][2], int step) const {
     terms_[step].get(to);
   }
 
@@ -64,97 +64,173 @@ class Lines {
   Terms<Format, kCount> terms_[kSteps];  // each holds one step of all the rows
 };
 
-// Adds `slabs` from `first` on to one of a lane's sums. Its state is the total, the carry and the
-// sum of earlier chunks.
-__device__ __forceinline__ void add_round(float (&state)[3][32], const float* parts, int pitch,
-                                          int first, int slabs, int chunk_slabs) {
-  const int lane = threadIdx.x % 32;
-  float total = 0.f, carry = 0.f, earlier = 0.f;
-  if (first > 0) total = state[0][lane], carry = state[1][lane], earlier = state[2][lane];
-#pragma unroll 4
-  for (int slab = first; slab < first + slabs; ++slab, parts += pitch) {
+// A step's operands, as one lane gives them to the tensor cores.
+template <typename Format, int kEights>
+struct Operands {
+  uint32_t a[Format::kPlanes][4], b[kEights][Format::kPlanes][2];
+};
+
+// A block's sums in fp32. Its warps share out the adding.
+template <int kEights>
+class PiecesSums {
+  using Format = Float32Pieces;
+  static constexpr int kSums = 4 * kEights;
+
+ public:
+  using Shared = float[kSums][3][32];
+
+  __device__ __forceinline__ void take(const Params& params, Shared*, int,
+                                       const Operands<Format, kEights>& step) {
 #pragma unroll
-    for (int order = 2; order >= 0; --order) {
-      Format::add_part(total, carry, parts[32 * order + lane], order);
-    }
-    if (((slab + 1) & (chunk_slabs - 1)) == 0) {
-      earlier = __fadd_rn(earlier, Format::settled(total, carry));
-      total = carry = 0.f;
+    for (int i = 0; i < kEights; ++i) {
+      params.swapped ? add_step<Format, true>(blocks_[i], step.a, step.b[i])
+                     : add_step<Format>(blocks_[i], step.a, step.b[i]);
     }
   }
-  state[0][lane] = total, state[1][lane] = carry, state[2][lane] = earlier;
-}
 
-template <int kWidth, bool kPairedA, bool kPairedB>
-__global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
-  constexpr int kEights = kWidth / 8, kSums = 4 * kEights;
-  extern __shared__ float shared[];
-  __shared__ float states[kSums][3][32];
-  const auto parts = reinterpret_cast<float (*)[kSums][3][32]>(shared);  // for each warp
-  const Epilogue& epilogue = params.epilogue;
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
-  const Place tile = params.schedule[blockIdx.x];
-  uint32_t outer = tile.outer;
-  const int k = params.spans.take(outer) * params.span, lead = warp * kDepth + lane % 4 * 2;
-  const int terms = min(params.k - k, params.span), slabs = (terms + kDepth - 1) / kDepth;
-  Lines<2, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
-  Lines<kEights, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)}, epilogue.n);
-  int left = terms - lead;
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
-
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) a.load(step, left), b.load(step, left);
-#pragma unroll 1
-  for (int first = 0; first < slabs; first += warps) {
-    a.advance(warps * kDepth), b.advance(warps * kDepth), left -= warps * kDepth;
-    Block<Format> blocks[kEights] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps && (first + warp) * kDepth + 16 * step < terms; ++step) {
-      uint32_t rows[2][3][2], x[3][4], y[kEights][3][2];
-      a.get(rows, step), b.get(y, step);
-      a.load(step, left), b.load(step, left);  // The next round's, into the registers just freed.
-      stack(x, rows[0], rows[1]);
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        params.swapped ? add_step<Format, true>(blocks[i], x, y[i])
-                       : add_step<Format>(blocks[i], x, y[i]);
-      }
-    }
-    __syncthreads();
+  // Adds a round, of which this warp has taken its slab.
+  __device__ __forceinline__ void add(const Params& params, Shared* parts, int first, int terms) {
+    const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 3 * kSums; ++i) {
-      parts[warp][i / 3][i % 3][lane] = blocks[i / 12][i % 3][i / 3 % 4];
+      float& part = blocks_[i / 12][i % 3][i / 3 % 4];
+      parts[warp][i / 3][i % 3][lane] = part, part = 0.f;
     }
     __syncthreads();
 #pragma unroll 1
     for (int i = warp; i < kSums; i += warps) {
-      add_round(states[i], parts[0][i][0], 3 * 32 * kSums, first, min(slabs - first, warps),
-                params.chunk_slabs);
+      auto& state = states()[i];  // the total, the carry and the sum of earlier chunks
+      float total = 0.f, carry = 0.f, earlier = 0.f;
+      if (first > 0) total = state[0][lane], carry = state[1][lane], earlier = state[2][lane];
+#pragma unroll 4
+      for (int slab = 0; slab < (terms + kDepth - 1) / kDepth; ++slab) {
+#pragma unroll
+        for (int order = 2; order >= 0; --order) {
+          Format::add_part(total, carry, parts[slab][i][order][lane], order);
+        }
+        if (((first + slab + 1) & (params.chunk_slabs - 1)) == 0) {
+          earlier = __fadd_rn(earlier, Format::settled(total, carry));
+          total = carry = 0.f;
+        }
+      }
+      state[0][lane] = total, state[1][lane] = carry, state[2][lane] = earlier;
     }
   }
 
+  __device__ __forceinline__ void write(const Epilogue& epilogue, const Place& tile) const {
+    const int lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int i = warp; i < kSums; i += warps) {
-    const auto& state = states[i];
-    float value[] = {__fadd_rn(state[2][lane], Format::settled(state[0][lane], state[1][lane]))};
-    const Place place{tile.row + lane / 4 + i / 2 % 2 * 8,
-                      tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2, tile.inner, tile.outer};
-    if (epilogue.contains(place)) epilogue.finish_run<Format>(value, place);
+    for (int i = threadIdx.x / 32; i < kSums; i += blockDim.x / 32) {
+      const auto& state = states()[i];
+      float value[] = {__fadd_rn(state[2][lane], Format::settled(state[0][lane], state[1][lane]))};
+      const Place place{tile.row + lane / 4 + i / 2 % 2 * 8,
+                        tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2, tile.inner, tile.outer};
+      if (epilogue.contains(place)) epilogue.finish_run<Format>(value, place);
+    }
   }
+
+ private:
+  static __device__ __forceinline__ Shared& states() {
+    __shared__ Shared each;
+    return each;
+  }
+
+  Block<Format> blocks_[kEights] = {};
+};
+
+// A block's sums of 16-bit operands over at most one chunk, which its first warp holds.
+template <typename Format, int kEights>
+class PlainSums {
+  using Step = Operands<Format, kEights>;
+  static constexpr int kPairs = sizeof(Step) / sizeof(uint2);
+
+ public:
+  using Shared = uint2[kSteps][kPairs][32];
+
+  __device__ __forceinline__ void take(const Params&, Shared* slabs, int index, const Step& step) {
+    uint2 pairs[kPairs];
+    memcpy(pairs, &step, sizeof step);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) slabs[threadIdx.x / 32][index][i][threadIdx.x % 32] = pairs[i];
+  }
+
+  __device__ __forceinline__ void add(const Params&, Shared* slabs, int, int terms) {
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+#pragma unroll 4
+    for (int index = 0; index < (terms + 15) / 16; ++index) {
+      uint2 pairs[kPairs];
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) pairs[i] = slabs[index / kSteps][index % kSteps][i][threadIdx.x];
+      const auto step = bit_cast<Step>(pairs);
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) add_step<Format>(blocks_[i], step.a, step.b[i]);
+    }
+  }
+
+  __device__ __forceinline__ void write(const Epilogue& epilogue, const Place& tile) {
+    if (threadIdx.x >= 32) return;
+    epilogue.finish<Format>(reinterpret_cast<float (&)[4 * kEights]>(blocks_), tile);
+  }
+
+ private:
+  Block<Format> blocks_[kEights] = {};
+};
+
+template <typename Format, int kWidth>
+using Sums = std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>, PiecesSums<kWidth / 8>>;
+
+template <typename Format, int kWidth, bool kPairedA, bool kPairedB>
+__global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(16) char shared[];
+  const auto slabs = reinterpret_cast<typename Sums<Format, kWidth>::Shared*>(shared);  // by warp
+  ptx::let_next_kernel_start();
+  const Epilogue& epilogue = params.epilogue;
+  const int round = blockDim.x / 32 * kDepth, own = threadIdx.x / 32 * kDepth;
+  const Place tile = params.schedule[blockIdx.x + threadIdx.y];
+  uint32_t outer = tile.outer;
+  const int k = params.spans.take(outer) * params.span, lead = own + threadIdx.x % 4 * 2;
+  const int terms = min(params.k - k, params.span);
+  Lines<Format, 2, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
+  Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)}, epilogue.n);
+  int left = terms - lead;
+  ptx::wait_for_earlier_kernels();
+
+  Sums<Format, kWidth> sums;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) a.load(step, left), b.load(step, left);
+#pragma unroll 1
+  for (int done = 0; done < terms; done += round) {
+    a.advance(round), b.advance(round), left -= round;
+    if (Format::kNarrow && done) __syncthreads();
+#pragma unroll
+    for (int step = 0; step < kSteps && done + own + 16 * step < terms; ++step) {
+      Operands<Format, kWidth / 8> operands;
+      uint32_t rows[2][Format::kPlanes][2];
+      a.get(rows, step), b.get(operands.b, step);
+      // The next round's, into the registers just freed.
+      if (done + round < terms) a.load(step, left), b.load(step, left);
+      stack(operands.a, rows[0], rows[1]);
+      sums.take(params, slabs, step, operands);
+    }
+    if (!Format::kNarrow && done) __syncthreads();
+    sums.add(params, slabs, done / kDepth, min(terms - done, round));
+  }
+  sums.write(epilogue, tile);
 }
 
-template <int kWidth>
+template <typename Format, int kWidth>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const Params planned{{settings, "a"},       {settings, "b"},       get("k"),
                        get("span"),           get("chunk") / kDepth, get("swapped") != 0,
                        Divider(get("spans")), Schedule(settings),    Epilogue(settings)};
   void (*const kernels[2][2])(Params) = {
-      {kernel<kWidth, false, false>, kernel<kWidth, false, true>},
-      {kernel<kWidth, true, false>, kernel<kWidth, true, true>}};
+      {kernel<Format, kWidth, false, false>, kernel<Format, kWidth, false, true>},
+      {kernel<Format, kWidth, true, false>, kernel<Format, kWidth, true, true>}};
   const Launcher launch(kernels[planned.a.paired][planned.b.paired], planned.schedule.count,
-                        32 * get("warps"), get("warps") * 16 * kWidth * 3 * sizeof(float));
+                        32 * get("warps"),
+                        get("warps") * sizeof(typename Sums<Format, kWidth>::Shared));
   return step_in_place(launch, planned);
 }
 

@@ -5,6 +5,7 @@
 
 namespace pmpp::ptx {
 
+// A warp's lanes take turns at this, for about 60 cycles each, so kernels spread it over warps.
 __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -68,9 +68,10 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, uin
 #undef PMPP_TMA_LOAD
 #undef PMPP_CORNER
 
-// Returns once all of this thread's stores have read their source.
+// Returns once all but the newest `kPending` of this thread's stores have read their source.
+template <int kPending = 0>
 __device__ __forceinline__ void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // Makes this thread's ordinary writes to shared memory visible to a later TMA store.

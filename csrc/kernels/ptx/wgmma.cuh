@@ -54,6 +54,13 @@ __device__ __forceinline__ void pin(Word (&values)[kCount]) {
 
 __device__ __forceinline__ void pin(char*& address) { asm volatile("" : "+l"(address)::"memory"); }
 
+// Tells the compiler that `values` need not be kept, before a product that overwrites them.
+template <int kCount>
+__device__ __forceinline__ void undefine(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(values[i]));
+}
+
 // A move that the compiler neither merges with another nor turns into a select.
 __device__ __forceinline__ float copy_of(float value) {
   asm volatile("mov.f32 %0, %0;" : "+f"(value));

@@ -5,13 +5,6 @@
 
 namespace pmpp::ptx {
 
-// Tells the compiler that `values` need not be kept, before a product that overwrites them.
-template <int kCount>
-__device__ __forceinline__ void undefine(float (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(values[i]));
-}
-
 // clang-format off
 // The flag follows the accumulators, so its number is given with the width.
 #define PMPP_ISSUE_OR_START(n, types, transpose, flag)                              \

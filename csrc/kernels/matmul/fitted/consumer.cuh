@@ -13,12 +13,12 @@ class Consumer {
   using Sums = typename Shape::Sums;
 
  public:
-  __device__ __forceinline__ Consumer(const Params& params, Ring ring, int index)
+  __device__ __forceinline__ Consumer(const Params& params, Ring ring, int warp)
       : params_(params),
         ring_(ring),
-        writer_(params, ring.shared, index),
-        index_(index),
-        weights_(params.ping_pong ? 0 : index * params.consumer_bytes),
+        writer_(params, ring.shared, warp),
+        index_(warp / 4),
+        weights_(params.ping_pong ? 0 : index_ * params.consumer_bytes),
         peer_(ptx::in_block(ring.shared, threadIdx.x & ((1 << params.cluster_shift) - 1)) -
               ring.shared),
         tells_(threadIdx.x % 32 >> params.cluster_shift == 0) {}
@@ -29,7 +29,8 @@ class Consumer {
   __device__ __forceinline__ void run(const Walk<Shape::kGrouped>& walk) {
     const uint32_t count = walk.count(), stride = walk.stride() << params_.ping_pong;
     uint32_t item = walk.first() + (params_.ping_pong ? index_ * walk.stride() : 0);
-    Sums sums = {};
+    Sums sums;
+    ptx::undefine(sums);
     Tile tile = {};
     ptx::wait_for_earlier_kernels();
     if constexpr (Shape::kGrouped) writer_.clear_from(walk.grouped_rows());
@@ -37,7 +38,7 @@ class Consumer {
     for (uint32_t due[] = {kNothing};;) {
       ptx::pin(due);  // Or the first turn would be peeled off.
       if (due[0] == kUsual) writer_.write_usual(sums, tile);
-      if (due[0] != kOther && item >= count) return;
+      if (due[0] != kOther && item >= count) return writer_.close();
       ptx::pin(due);
       if (__builtin_expect(due[0] > kUsual, false)) {
         writer_.write_any(sums, tile);
@@ -46,6 +47,7 @@ class Consumer {
       }
       tile = walk[item];
       writer_.prepare(tile);
+      if constexpr (!Shape::kGrouped) tile = tile.uniform();
       if (params_.ping_pong && item != walk.first()) await_turn();
       const bool other_follows = params_.ping_pong && item + walk.stride() < count;
       // Nothing is left to do after the sum, so each of its loops jumps straight back to the top.
@@ -94,18 +96,19 @@ class Consumer {
 
   // The instruction takes its width and layout as constants, so each has a loop of its own. One is
   // found in two rows of tests, by 64 and then by 8, since each far jump may miss the caches.
+  // The widest come first: the narrow ones wait for memory anyway.
   template <int kLeast = 8, int kMost = Shape::kMaxTokens, int kStep = 64>
   __device__ __forceinline__ void multiply_any(Sums& sums, int width, int slabs, bool hands_over) {
-    constexpr int kEdge = kLeast + kStep - 8;
+    constexpr int kEdge = kMost - kStep;
     if constexpr (kLeast == kMost) {
       params_.transposed ? multiply<kMost, true>(sums, slabs, hands_over)
                          : multiply<kMost, false>(sums, slabs, hands_over);
-    } else if constexpr (kEdge == kMost) {
+    } else if constexpr (kEdge < kLeast) {
       multiply_any<kLeast, kMost, 8>(sums, width, slabs, hands_over);
-    } else if (__builtin_expect(width <= kEdge, false)) {
-      multiply_any<kLeast, kEdge, 8>(sums, width, slabs, hands_over);
+    } else if (__builtin_expect(width > kEdge, false)) {
+      multiply_any<kEdge + 8, kMost, 8>(sums, width, slabs, hands_over);
     } else {
-      multiply_any<kEdge + 8, kMost, kStep>(sums, width, slabs, hands_over);
+      multiply_any<kLeast, kEdge, kStep>(sums, width, slabs, hands_over);
     }
   }
 

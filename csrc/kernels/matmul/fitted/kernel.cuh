@@ -31,12 +31,13 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     if (producer >= params.producers) return meet(params);
     Producer<Shape::kGrouped>(params, ring, params.feeds[producer]).run(walk);
   } else {
-    if (warp == 0) ring.initialize();
-    if (Shape::kGrouped && warp == 1) walk.read_offsets();
+    ring.initialize(warp);
+    if (Shape::kGrouped && warp == 3) walk.read_offsets();
+    Consumer<Shape> consumer(params, ring, warp);
     meet(params);
     ptx::let_next_kernel_start();
     if constexpr (Shape::kTakesRegisters) ptx::take_registers<kConsumerRegisters>();
-    Consumer<Shape>(params, ring, warp / 4).run(walk);
+    consumer.run(walk);
   }
 }
 

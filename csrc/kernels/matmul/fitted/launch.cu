@@ -56,7 +56,8 @@ Params read_params(const Settings& settings) {
                 out.at(3),
                 out.at(4) == 4,
                 int(settings.integer("staged")),
-                int(settings.integer("swapped"))};
+                int(settings.integer("swapped")),
+                !settings.integers("out_map").empty()};
   params.bias = {nullptr, bias.at(0), bias.at(1), bias.at(2), bias.at(3) == 4};
   params.is_plain = params.out.staged && params.activation == Activation::kNone && !params.gated;
   return params;
@@ -74,6 +75,7 @@ Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool trade
   const auto weights = by_slabs ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : kWhole;
   const std::array<TensorLayout, 3> layouts = {
       {{settings, "a_map", kWhole}, {settings, "b_map", weights}, {settings, "up_map", weights}}};
+  const TensorLayout out(settings, "out_map"), last_out(settings, "last_out_map");
   // Registers are traded by whole warpgroups.
   Launcher launch(
       kernel, settings.integer("blocks"),
@@ -83,6 +85,8 @@ Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool trade
   return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();
     for (int i = 0; i < 3; ++i) layouts[i].encode(params.maps[i], call.buffers[i]);
+    out.encode(params.out_maps[0], call.buffers[3]);
+    last_out.encode(params.out_maps[1], call.buffers[3]);
     params.out.data = static_cast<char*>(call.buffers[3]);
     if (has_bias) params.bias.data = static_cast<const char*>(call.buffers[4]);
     params.offsets = static_cast<const char*>(call.buffers[5]);

@@ -12,10 +12,12 @@
 
 namespace pmpp::matmul::fitted {
 
-constexpr int kWarpgroup = 128;
+constexpr int kWarpgroup = 128, kPiece = 64;
 constexpr int kSlabDepth = kSlabBytes / 2;
-// The epilogue takes this many tokens at a time, through two buffers for each consumer.
+// The epilogue takes this many tokens at a time, through two buffers for each consumer. It has
+// four if TMA writes the result, so that it can go on while some are still being read.
 constexpr int kRoundTokens = 32, kRoundBytes = kRoundTokens * kSlabBytes;
+constexpr int kBuffers = 2, kBuffersForTma = 4;
 // Shared memory holds the barriers, those buffers, the stages, and then the table of groups.
 constexpr int kBuffersOffset = 1024;
 
@@ -67,6 +69,7 @@ struct Output {
   int wide;         // fp32
   int staged;       // written as whole vectors, through shared memory
   int swapped;      // those run along the tokens, which are then the columns of the call's b
+  int by_tma;  // a plain result of a dense product, in whole pieces
   int64_t kept[2];  // from `data` to the two products of a gated one
 };
 
@@ -109,6 +112,8 @@ struct Params {
   Divider height;  // of a cluster's tile
   const char* offsets;
   int64_t offsets_stride;
+  // The result, for a whole round of the epilogue, and for a tile's last if that is shorter.
+  CUtensorMap out_maps[2];
 };
 
 }  // namespace pmpp::matmul::fitted

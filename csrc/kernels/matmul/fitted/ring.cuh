@@ -20,12 +20,15 @@ struct Ring {
   __device__ __forceinline__ uint32_t full() const { return shared + 16 * stage; }
   __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
 
-  // By one warp, a stage for each lane.
-  __device__ __forceinline__ void initialize() const {
-    const Ring mine{params, shared, static_cast<int>(threadIdx.x % 32)};
-    if (mine.stage >= params.stages) return;
-    ptx::barrier_init(mine.full(), params.producers);
-    ptx::barrier_init(mine.empty(), params.readers);
+  // By every consumer warp.
+  __device__ __forceinline__ void initialize(int warp) const {
+    if (!ptx::elect_one()) return;
+#pragma unroll 1
+    for (Ring mine{params, shared, warp}; mine.stage < params.stages;
+         mine.stage += 4 * params.consumers) {
+      ptx::barrier_init(mine.full(), params.producers);
+      ptx::barrier_init(mine.empty(), params.readers);
+    }
     ptx::publish_barriers();
   }
 

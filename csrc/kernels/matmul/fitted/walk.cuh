@@ -14,6 +14,12 @@ struct Tile {
 
   // Tokens that it loads and multiplies.
   __device__ __forceinline__ int width() const { return max((rows + 7) & ~7, 8); }
+
+  // The same tile, which the compiler then knows to be the same across the warp.
+  __device__ __forceinline__ Tile uniform() const {
+    const auto same = [](int value) { return __shfl_sync(~0u, value, 0); };
+    return {same(row), same(column), same(rows), same(inner), same(outer), is_alone};
+  }
 };
 
 // Where a group's rows end, and its rows of cluster tiles, counted from the first group's start.
@@ -45,6 +51,8 @@ class Walk {
 
   __device__ __forceinline__ Tile operator[](uint32_t item) const {
     if constexpr (kGrouped) return in_group(item);
+    // `threadIdx.y` is 0. It keeps this off the uniform datapath, whose results take twice as long.
+    item += threadIdx.y;
     const Order& order = params_.order;
     uint32_t band = order.per_matrix.take(item);
     const int inner = order.inner_batch.take(item);

@@ -3,6 +3,7 @@
 
 #include "../../ptx/barrier.cuh"
 #include "../../ptx/mma.cuh"
+#include "../../ptx/tma.cuh"
 #include "../../ptx/vector.cuh"
 #include "../../ptx/wgmma.cuh"
 #include "walk.cuh"
@@ -17,20 +18,26 @@ class Writer {
   using Round = float[kPerRound];
 
  public:
-  __device__ __forceinline__ Writer(const Params& params, uint32_t shared, int consumer)
-      : params_(params), consumer_(consumer) {
+  __device__ __forceinline__ Writer(const Params& params, uint32_t shared, int warp)
+      : params_(params),
+        consumer_(warp / 4),
+        buffers_(shared + kBuffersOffset + consumer_ * (by_tma() ? kBuffersForTma : kBuffers) * kRoundBytes),
+        stores_(by_tma() && warp % 4 == 0) {
     // A buffer holds lines of the result. Their vectors are permuted against bank conflicts.
     const auto place = [&](int token, int weight) {
-      const uint32_t buffer = shared + kBuffersOffset + consumer * 2 * kRoundBytes;
-      return buffer + (params.out.swapped ? weight * 32 + (token / 8 ^ weight / 4 % 2) * 16
+      return buffers_ + (params.out.swapped ? weight * 32 + (token / 8 ^ weight / 4 % 2) * 16
                                           : token * kSlabBytes + (weight / 8 ^ token % 8) * 16);
     };
-    const int warp = threadIdx.x % kWarpgroup / 32, lane = threadIdx.x % 32;
-    const int token = lane / 16 * 8, weight = 16 * warp + lane / 8 % 2 * 8;
+    const int lane = threadIdx.x % 32;
+    const int token = lane / 16 * 8, weight = threadIdx.x % kWarpgroup / 32 * 16 + lane / 8 % 2 * 8;
     places_[0] =
         params.out.swapped ? place(token, weight + lane % 8) : place(token + lane % 8, weight);
     places_[1] = place(first_token(), first_weight());
     ptx::pin(places_);
+    if (stores_ && ptx::elect_one()) {
+      ptx::prefetch_tensor_map(params.out_maps[0]);
+      if (params.tokens % kRoundTokens) ptx::prefetch_tensor_map(params.out_maps[1]);
+    }
   }
 
   // Does before the product all that does not need it, since nothing hides the last epilogue.
@@ -64,7 +71,7 @@ class Writer {
     return params_.is_plain || (Shape::kStack == 2 && params_.is_swiglu);
   }
 
-  __device__ __forceinline__ void write_usual(const Sums& sums, const Tile& tile) {
+  __device__ __forceinline__ void write_usual(Sums& sums, const Tile& tile) {
     if (Shape::kStack == 1 || __builtin_expect(params_.is_plain, true))
       return write_plain(sums, tile);
     if constexpr (Shape::kStack == 2) write_swiglu(sums, tile);
@@ -112,23 +119,59 @@ class Writer {
     }
   }
 
+  // Shared memory must outlive the stores that read it.
+  __device__ __forceinline__ void close() const {
+    if (stores_) ptx::tma_store_wait();
+  }
+
  private:
-  // A staged result with no activation, in straight code.
-  __device__ __forceinline__ void write_plain(const Sums& sums, const Tile& tile) {
+  __device__ __forceinline__ bool by_tma() const { return !Shape::kGrouped && params_.out.by_tma; }
+
+  // Calls `use(values, piece, round)` for a tile's rounds, in straight code.
+  template <typename Use>
+  static __device__ __forceinline__ void each_round(Sums& sums, const Tile& tile, Use use) {
 #pragma unroll
     for (int piece = 0; piece < Shape::kStack; ++piece) {
-      char* to = to_ + piece * params_.piece * params_.out.column;
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         if (round > 0 && round * kRoundTokens >= tile.rows) break;
-        Round values;
-#pragma unroll
-        for (int i = 0; i < kPerRound; ++i)
-          values[i] = sums[(piece * kRounds + round) * kPerRound + i];
-        if (params_.bias.data) add_bias(values, piece);
-        stage(values, to, rows_[piece] - round * kRoundTokens);
+        use(reinterpret_cast<Round&>(sums[(piece * kRounds + round) * kPerRound]), piece, round);
       }
     }
+  }
+
+  // A staged result with no activation.
+  __device__ __forceinline__ void write_plain(Sums& sums, const Tile& tile) {
+    if (params_.bias.data) {
+      each_round(sums, tile, [&](Round& values, int piece, int) { add_bias(values, piece); });
+    }
+    if (by_tma()) {
+      if (tile.rows == 0) return;
+      int column[] = {first_column(tile, 0)};
+      ptx::pin(column);  // Or each store would work it out again, while the other warps wait.
+      return each_round(sums, tile, [&](const Round& values, int piece, int round) {
+        hand_to_tma(values, tile, column[0] + piece * kPiece, round * kRoundTokens);
+      });
+    }
+    char* to;
+    each_round(sums, tile, [&](const Round& values, int piece, int round) {
+      if (round == 0) to = to_ + piece * params_.piece * params_.out.column;
+      stage(values, to, rows_[piece] - round * kRoundTokens);
+    });
+  }
+
+  // The consumer goes on without waiting for the stores to leave. `done` rows come before these.
+  __device__ __forceinline__ void hand_to_tma(const Round& values, const Tile& tile, int column,
+                                              int done) {
+    fill(values, false);
+    ptx::publish_to_tma();
+    if (stores_) ptx::tma_store_wait<kBuffersForTma - 2>();
+    meet();
+    if (stores_ && ptx::elect_one()) {
+      ptx::tma_store(done + kRoundTokens > params_.tokens ? params_.out_maps[1] : params_.out_maps[0],
+                     {column, tile.row + done, 0, tile.inner, tile.outer}, buffers_ + buffer_);
+    }
+    buffer_ = (buffer_ + kRoundBytes) % (kBuffersForTma * kRoundBytes);
   }
 
   // The gate that nearly all models have, in straight code too.
@@ -211,9 +254,7 @@ class Writer {
     }
   }
 
-  // Goes through shared memory, so that neighbouring threads write a line's vectors.
-  // `rows` counts from `to`, which moves on to the next round.
-  __device__ __forceinline__ void stage(const Round& values, char*& to, int rows) {
+  __device__ __forceinline__ void fill(const Round& values, bool swapped) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t pairs[4];
@@ -222,11 +263,19 @@ class Writer {
         pairs[i] = Format::pack(values[8 * half + 2 * i], values[8 * half + 2 * i + 1]);
       }
       const uint32_t lines = places_[0] + buffer_ + half * 16 * kSlabBytes;
-      ptx::store_matrices<true>(lines, pairs, !params_.out.swapped);
-      ptx::store_matrices<false>(lines, pairs, params_.out.swapped);
+      ptx::store_matrices<true>(lines, pairs, !swapped);
+      ptx::store_matrices<false>(lines, pairs, swapped);
     }
-    // The round before this one read the other buffer, and all have done so after this wait.
-    ptx::named_barrier_wait(3 + consumer_, kWarpgroup);
+  }
+
+  // After this the buffer is full, and nothing reads the next one.
+  __device__ __forceinline__ void meet() const { ptx::named_barrier_wait(3 + consumer_, kWarpgroup); }
+
+  // Goes through shared memory, so that neighbouring threads write a line's vectors.
+  // `rows` counts from `to`, which moves on to the next round.
+  __device__ __forceinline__ void stage(const Round& values, char*& to, int rows) {
+    fill(values, params_.out.swapped);
+    meet();
     const uint32_t from = places_[1] + buffer_;
     const uint4 lines[] = {ptx::load_shared(from), ptx::load_shared(from + 16 * kSlabBytes)};
 #pragma unroll
@@ -262,6 +311,8 @@ class Writer {
 
   const Params& params_;
   const int consumer_;
+  const uint32_t buffers_;
+  const bool stores_;  // whether this warp gives TMA its rounds
   uint32_t places_[2];       // where this thread fills the first buffer, and where it reads it
   uint32_t buffer_ = 0;      // from the first buffer to the one that the next round fills
   char* to_;                 // this thread's first vector of the tile

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     if (ptx::elect_one()) ptx::prefetch_tensor_map(params.maps[producer]);
     Producer<Shape>(params, producer).run(ring);
   } else {
-    if (warp == 0) ring.initialize();
+    ring.initialize(warp);
     if (warp == 1 && params.store <= Store::kTransposed && ptx::elect_one()) {
       ptx::prefetch_tensor_map(params.maps[2]);
     }

@@ -21,13 +21,15 @@ struct Ring {
   }
   __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
 
-  // By one warp, a stage for each lane.
-  __device__ __forceinline__ void initialize() const {
-    const Ring mine{params, shared, static_cast<int>(threadIdx.x % 32)};
-    if (mine.stage >= params.stages) return;
-    ptx::barrier_init(mine.full(), 2);
-    ptx::barrier_init(mine.empty(),
-                      (4 * params.consumers >> params.ping_pong) * params.cluster_size);
+  // By every consumer warp.
+  __device__ __forceinline__ void initialize(int warp) const {
+    if (!ptx::elect_one()) return;
+    const int warps = 4 * params.consumers;
+#pragma unroll 1
+    for (Ring mine{params, shared, warp}; mine.stage < params.stages; mine.stage += warps) {
+      ptx::barrier_init(mine.full(), 2);
+      ptx::barrier_init(mine.empty(), (warps >> params.ping_pong) * params.cluster_size);
+    }
     ptx::publish_barriers();
   }
 

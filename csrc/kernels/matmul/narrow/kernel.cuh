@@ -61,15 +61,15 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const uint32_t base = __cvta_generic_to_shared(shared);
   // The shuffle tells the compiler that roles are uniform across a warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < Shape::kStages) {
-    const Ring<Shape> mine{base, static_cast<int>(threadIdx.x)};
+  if (warp < Shape::kStages && ptx::elect_one()) {
+    const Ring<Shape> mine{base, warp};
     ptx::barrier_init(mine.full(), params.uncut.present ? 1 + 32 : 1);
     ptx::barrier_init(mine.empty(), kWarpgroup / 32);
     if (mine.stage < 2 * Shape::kConsumers) {
       ptx::barrier_init(mine.turn(mine.stage), kWarpgroup >> params.halved);
     }
     ptx::publish_barriers();
-  } else if (threadIdx.x == 32) {
+  } else if (threadIdx.x == Shape::kThreads - 1) {
     ptx::prefetch_tensor_map(params.wide);
     if (!params.uncut.present) ptx::prefetch_tensor_map(params.planes);
   }

@@ -38,8 +38,8 @@ struct Shape {
   static constexpr int kStages = (kMostSharedBytes - kRingOffset) / kStageBytes;
   static constexpr int kSharedBytes = kRingOffset + kStages * kStageBytes;
   // No warp is then ever two laps ahead of a stage, which a parity could not tell, and the
-  // threads that set up the stages' barriers are enough for the turns.
-  static_assert(kStages >= 2 * kConsumers && kConsumers >= kCutters);
+  // warps that set up the stages' barriers are enough for the turns.
+  static_assert(kStages >= 2 * kConsumers && 32 * kStages < kThreads && kConsumers >= kCutters);
 };
 
 struct Params {

@@ -10,7 +10,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.csrc.variants import VARIANTS
-from pmpp.ops.grayscale.problem import TILE_PIXELS, GrayscaleProblem, Rows
+from pmpp.ops.grayscale.problem import SECTOR_BYTES, TILE_PIXELS, GrayscaleProblem, Rows
 
 #: Groups or pixels in one launch: `Divider` needs every thread's index to stay under 2^31.
 LAUNCH_LIMIT = 2**31 - 2**16
@@ -20,6 +20,8 @@ _NARROWEST_ROW = 16
 _THREADS = 128
 #: As the strided kernel has it.
 _PIXELS_PER_THREAD = 4
+#: Walking a longer axis of the image early would leave sectors of `out` half written for too long.
+_SHORT_AXIS = 1024
 
 
 def plan(problem: GrayscaleProblem, card: Card) -> Plan:
@@ -93,6 +95,16 @@ def _pieces(
         yield from _pieces(part, out_offset + start * strides[0], image_offset + start * strides[1])
 
 
+def _sharing_sectors(axes: tuple[Axis, ...], itemsize: int) -> tuple[Axis, ...]:
+    """Out's fastest axis, then the image's short ones, whose pixels are fetched together anyway."""
+
+    def place(axis: Axis) -> int:
+        distance = axis.strides[1] * itemsize
+        return distance if 0 < distance < SECTOR_BYTES and axis.size <= _SHORT_AXIS else SECTOR_BYTES
+
+    return (axes[0], *sorted(axes[1:], key=place))
+
+
 def _strided_step(
     problem: GrayscaleProblem, axes: tuple[Axis, ...], out_offset: int, image_offset: int
 ) -> Step:
@@ -100,6 +112,7 @@ def _strided_step(
         axes, counts = turned.axes, turned.counts
         threads, blocks = TILE_PIXELS // _PIXELS_PER_THREAD, math.prod(counts)
     else:
+        axes = _sharing_sectors(axes, problem.dtype.itemsize)
         counts = [axis.size for axis in axes]
         threads, blocks = _THREADS, ceil_div(math.prod(counts), _THREADS * _PIXELS_PER_THREAD)
     settings: Settings = {

@@ -18,7 +18,7 @@ TILE_PIXELS, _TILE_HEIGHT = 1024, 32
 #: In percent. Emptier tiles lose to reading pixel by pixel.
 _LEAST_FILLED = 40
 #: Memory is read in these, so pixels that lie closer than this waste little of it.
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 
 #: Each library's weights for float images, then for integer ones.
 _STANDARD_WEIGHTS = {
@@ -107,7 +107,7 @@ class GrayscaleProblem:
         x, *others = self.axes
         moving = [axis for axis in others if axis.strides[1]]
         y = min(moving, key=lambda axis: axis.strides[1], default=x)
-        if x.strides[1] <= y.strides[1] or x.strides[1] * self.dtype.itemsize < _SECTOR_BYTES:
+        if x.strides[1] <= y.strides[1] or x.strides[1] * self.dtype.itemsize < SECTOR_BYTES:
             return None
         tile = tile_shape(TILE_PIXELS, _TILE_HEIGHT, x.size, y.size)
         if percent_filled(tile, x.size, y.size) < _LEAST_FILLED:

@@ -37,7 +37,9 @@ def matmul(
         if plain and backend == "auto":
             if out is not None:
                 return torch.ops.pmpp.matmul.out(a, b, bias, residual, out=out)
-            result = run_directly("matmul", a, b) if bias is None and residual is None else None
+            is_on_gpu = type(a) is torch.Tensor and a.is_cuda
+            is_bare = not is_on_gpu and bias is None and residual is None
+            result = run_directly("matmul", a, b) if is_bare else None
             return torch.ops.pmpp.matmul.default(a, b, bias, residual) if result is None else result
         options = {
             "activation": activation,

@@ -42,7 +42,7 @@ _WELL_FILLED, _LEAST_FILLED = 70, 40
 # elements lie so close that L1 serves as the tile.
 _NARROWEST, _LOWEST = 12, 6
 # L1 also serves a turned plane of up to this size better than a tile of single elements does.
-_CACHED_PLANE_BYTES = 32 << 10
+_CACHED_PLANE_BYTES, _LINE_BYTES = 32 << 10, 128
 
 
 def _is_mixed(problem: VaddProblem) -> bool:
@@ -77,16 +77,25 @@ def _tile(problem: VaddProblem, down: int, config: Config) -> tuple[int, int]:
     return tile_shape(elements, aim, problem.axes[0].size, problem.axes[down].size)
 
 
+def _stays_cached(problem: VaddProblem, down: int) -> bool:
+    """Whether a walk along `out`'s rows finds the turned inputs in L1."""
+    row, between = problem.axes[0], problem.axes[1:down]
+    if not between:
+        return row.size * max(row.strides) * problem.widest <= _CACHED_PLANE_BYTES
+    turned = [operand for operand in (1, 2) if problem.is_turned(operand, down)]
+    repeats = all(axis.strides[operand] == 0 for axis in between for operand in turned)
+    return repeats and row.size * _LINE_BYTES <= _CACHED_PLANE_BYTES
+
+
 def _choose_tiles(problem: VaddProblem, down: int, is_large: bool) -> Config | None:
     """None if the planes are too small for any tile."""
     if problem.axes[0].size < _NARROWEST or problem.axes[down].size < _LOWEST:
         return None
     kernel = "vadd_tiles_whole" if _is_whole(problem, down) else "vadd_tiles_single"
-    row = problem.axes[0]
-    plane_bytes = row.size * max(row.strides) * problem.widest
-    if kernel == "vadd_tiles_single" and down == 1 and plane_bytes <= _CACHED_PLANE_BYTES:
+    if kernel == "vadd_tiles_single" and _stays_cached(problem, down):
         return None
-    if kernel == "vadd_tiles_single" and _is_mixed(problem) and _word_bytes(problem) == 8:
+    is_scattered = kernel == "vadd_tiles_single" or problem.axes[down].size < _NARROWEST
+    if is_scattered and _is_mixed(problem) and _word_bytes(problem) == 8:
         return None  # Casts from 8 bytes are long, and a tile has too few threads to hide them.
     # Larger tiles read longer runs; smaller ones spread a small problem over the card.
     configs = [Config(kernel, threads) for threads in (128, 64, 32)]

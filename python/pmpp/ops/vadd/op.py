@@ -41,7 +41,8 @@ def vadd(
         # Passing an option costs host time, so defaults are left to the schema.
         if type(alpha) is int and alpha == 1 and backend == "auto":
             if out is None:
-                result = run_directly("vadd", a, b)
+                is_on_gpu = type(a) is torch.Tensor and a.is_cuda
+                result = None if is_on_gpu else run_directly("vadd", a, b)
                 return torch.ops.pmpp.vadd.default(a, b) if result is None else result
             return torch.ops.pmpp.vadd.out(a, b, out=out)
         if out is None:

@@ -39,7 +39,7 @@ def candidates(product: Product, card: Card) -> Iterator[Tiling]:
     tall, tile = _upright(product)
     for warps in 1, 2, 4, 8, 16:
         yield Tiling(warps)
-        if product.k > product.chunk:
+        if product.k > product.chunk and product.form == "pieces":
             yield Tiling(warps, folds=True)
         blocks = WARPS // warps * card.multiprocessors // tall.tiles(tile)
         if (splits := min(blocks, most_splits(product))) > 1:
@@ -75,7 +75,7 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "warps": tiling.warps,
         }
         buffers = [tall.a.buffer, tall.b.buffer, *tall.epilogue_buffers()]
-        return Step(f"matmul_strip_pieces_{tile[1]}", buffers, settings)
+        return Step(f"matmul_strip_{product.form}_{tile[1]}", buffers, settings)
 
     return in_spans(product, span, scratch, launch)
 

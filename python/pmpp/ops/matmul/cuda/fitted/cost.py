@@ -96,6 +96,7 @@ class Load(NamedTuple):
     is_crossed: Any
     is_evicted_first: Any
     is_clustered: Any
+    is_by_tma: Any
     is_ping_pong: Any
     is_ragged: Any
     is_swapped: Any
@@ -124,6 +125,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
     waves = np.ceil(tiles / slots)
     # A last span may be short, which evens out over several waves.
     terms = np.where(waves > 1, product.k / spans, np.minimum(span, product.k))
+    by_tma = work.writes_by_tma(tiling) & (spans == 1)
     load = Load(
         waves=waves,
         share=np.maximum(tiles / slots, 1),
@@ -137,7 +139,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         fetched_tokens=tiling.tokens / tiling.across,
         down=down,
         slabs=tiling.slabs,
-        in_flight=tiling.slabs * (tiling.stages(card, 0, np.minimum) - 1),
+        in_flight=tiling.slabs * (tiling.stages(card, tiling.ring_offset(by_tma), np.minimum) - 1),
         rounds=np.ceil(tokens / ROUND_TOKENS) * tiling.stack,
         is_lone=tiling.consumers - tiling.ping_pong == 1,
         consumers=tiling.consumers,
@@ -148,6 +150,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         is_crossed=(tiling.down > 1) & (tiling.across > 1),
         is_evicted_first=work.evicts_first(tiling, card) & (down < 1.5),
         is_clustered=tiling.blocks > 1,
+        is_by_tma=by_tma,
         is_ping_pong=tiling.ping_pong,
         is_ragged=(tiling.piece % 16 > 0) & (not work.is_swapped),
         is_swapped=work.is_swapped,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
 from pmpp.core.plan import RESULTS, Buffer, Step
-from pmpp.ops.matmul.cuda.fitted.tiling import PIECE, SLAB_BYTES, SLAB_DEPTH, STEP, Tiling
+from pmpp.ops.matmul.cuda.fitted.tiling import PIECE, ROUND_TOKENS, SLAB_BYTES, SLAB_DEPTH, STEP, Tiling
 from pmpp.ops.matmul.cuda.fitted.work import Work
 from pmpp.ops.matmul.cuda.packing import Scratch
 from pmpp.ops.matmul.cuda.product import ACTIVATIONS, Product, View
@@ -47,11 +47,13 @@ def _step(work: Work, tiling: Tiling, card: Card, span: int | None) -> Step:
     else:
         batch, tiles = product.batch, down * across * product.count
     depth = ceil_div(product.k, SLAB_DEPTH)
-    stages = tiling.stages(card, tiling.tail_bytes(work.groups))
+    by_tma = work.writes_by_tma(tiling)
+    ring_offset = tiling.ring_offset(by_tma)
+    stages = tiling.stages(card, ring_offset + tiling.tail_bytes(work.groups))
     clusters = max(tiling.slots(card), 1)
     if tiles <= clusters:  # Shared memory that is not needed is left to the next kernel's start.
         clusters, stages = tiles, min(stages, ceil_div(depth, tiling.slabs) + 1)
-    table = tiling.ring_offset + stages * tiling.stage_bytes
+    table = ring_offset + stages * tiling.stage_bytes
     # Whether a group has one tile down is known only on the card.
     evicts_first = work.evicts_first(tiling, card) and (down == 1 or work.groups > 0)
     feeds = [*_feeds(work, tiling, evicts_first)]
@@ -62,7 +64,7 @@ def _step(work: Work, tiling: Tiling, card: Card, span: int | None) -> Step:
         "producers": len(feeds),
         "stages": stages,
         "stage_bytes": tiling.stage_bytes,
-        "ring_offset": tiling.ring_offset,
+        "ring_offset": ring_offset,
         "readers": 4 * tiling.pieces // tiling.stack * tiling.blocks,
         "down_shift": tiling.down.bit_length() - 1,
         "cluster_shift": tiling.blocks.bit_length() - 1,
@@ -100,6 +102,8 @@ def _step(work: Work, tiling: Tiling, card: Card, span: int | None) -> Step:
         ),
         "b_map": _layout(product.b, product, _weights(product.b, work, tiling)[0]),
         "up_map": _layout(work.up, product, _weights(work.up, work, tiling)[0]) if work.up else (),
+        "out_map": _result(product, ROUND_TOKENS) if by_tma else (),
+        "last_out_map": _result(product, tiling.tokens % ROUND_TOKENS) if by_tma else (),
     }
     views = (product.a, product.b, work.up or out, out, bias or out)
     buffers = [view.buffer for view in views]
@@ -167,6 +171,12 @@ def _layout(view: View, product: Product, found: _Map) -> tuple[int, ...]:
     sizes, strides, box = found
     steps = (stride or VECTOR_BYTES for stride in (*strides, view.inner, view.outer))
     return (view.itemsize, *sizes, *view.stored(product.batch), *steps, *box)
+
+
+def _result(product: Product, rows: int) -> tuple[int, ...]:
+    """The `TensorLayout` for a round of the epilogue with that many rows, if it has any."""
+    found = (product.n, product.m, 1), (product.out.row, 0), (PIECE, rows, 1)
+    return _layout(product.out, product, found) if rows else ()
 
 
 def _feeds(work: Work, tiling: Tiling, evicts_first: bool) -> Iterator[tuple[int, ...]]:

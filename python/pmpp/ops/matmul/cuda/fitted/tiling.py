@@ -11,13 +11,13 @@ SLAB_BYTES, SLAB_DEPTH = 128, 64
 PIECE, STEP = 64, 8
 #: The table of groups may take this many entries of shared memory from the stages.
 MAX_GROUPS = 4096
-#: A warp sets up the barriers, a stage for each lane.
+#: More stages gain nothing, and each has barriers to set up.
 MAX_STAGES = 32
 #: With so few tokens DRAM is the limit, and more bytes in flight in a block only queue longer.
 FEW_TOKENS, IN_FLIGHT_BYTES = 16, 112 << 10
 #: The epilogue takes this many tokens at a time.
 ROUND_TOKENS = 32
-#: For the barriers, and for each consumer's epilogue: `kBuffersOffset` and `kRoundBytes` twice.
+#: For the barriers, and for each consumer's epilogue, which needs twice that if TMA writes.
 BARRIER_BYTES, BUFFER_BYTES = 1024, 8192
 
 
@@ -58,17 +58,16 @@ class Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         return (self.pieces * self.piece + self.tokens) * self.slabs * SLAB_BYTES
 
-    @property
-    def ring_offset(self) -> int:
-        return BARRIER_BYTES + self.consumers * BUFFER_BYTES
+    def ring_offset(self, by_tma: bool) -> int:
+        return BARRIER_BYTES + self.consumers * BUFFER_BYTES * (1 + by_tma)
 
     def tail_bytes(self, groups: int) -> int:
         """After the stages: the table of groups, and room for a whole piece's read of the last."""
         return max(8 * (groups + 1), (PIECE - self.piece - self.tokens) * SLAB_BYTES)
 
-    def stages(self, card: Card, tail_bytes: int, least: Callable[..., Any] = min) -> Any:
-        """As many as fit. For arrays, `least` is `np.minimum`."""
-        room = card.shared_memory - self.ring_offset - tail_bytes
+    def stages(self, card: Card, other_bytes: int, least: Callable[..., Any] = min) -> Any:
+        """As many as fit beside `other_bytes`. For arrays, `least` is `np.minimum`."""
+        room = card.shared_memory - other_bytes
         useful = ceil_div(IN_FLIGHT_BYTES, self.stage_bytes) + MAX_STAGES * (
             self.tokens > FEW_TOKENS
         )

@@ -13,6 +13,8 @@ from pmpp.ops.matmul.problem import batch_class
 
 #: How much the sizes of groups are expected to differ, beyond chance, as a share of their mean.
 SKEW = 0.2
+#: With fewer tokens in a tile, the wait for TMA's last store costs more than TMA saves.
+FEWEST_TMA_TOKENS = 64
 
 
 class Work(NamedTuple):
@@ -45,6 +47,11 @@ class Work(NamedTuple):
     def writes_vectors(self) -> bool:
         called = self.product.transposed() if self.is_swapped else self.product
         return called.out.itemsize == 2 and called.out.has_whole_vectors(called.n)
+
+    def writes_by_tma(self, tiling: Tiling) -> Any:
+        is_plain = not (self.groups or self.up or self.product.activation or self.is_swapped)
+        is_large = (tiling.tokens >= FEWEST_TMA_TOKENS) & (tiling.piece == PIECE)
+        return (is_plain and self.writes_vectors) & is_large
 
     @property
     def can_swap(self) -> bool:
