@@ -248,21 +248,32 @@ def _odd_matmul(card):
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
             tiling = shallow.Tiling(32, width)
             yield _matmul("cuda", form, "shallow", scene, (53, width + 6, k), card, tiling)
-        for layouts, sizes in ("ntn", (1, 1, 600)), ("ooo", (3, 2, 3)), ("tnt", (5, 8, 277)):
+        for layouts, sizes, tiling in [
+            ("ntn", (1, 1, 601), tiny.Tiling(ways=4)),
+            ("ooo", (3, 2, 3), tiny.Tiling()),
+            ("tnt", (5, 19, 277), tiny.Tiling()),
+            ("ono", (2, 2, 17001), tiny.Tiling(ways=2, folds=True)),
+        ]:
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(3, 3))
-            yield _matmul("cuda", form, "tiny", scene, sizes, card, tiny.Tiling())
-    for (layouts, sizes), warps in zip(
-        itertools.product(["ntn", "nnn", "ttn", "ooo"], [(5, 21, 1100), (37, 12, 1100)]),
+            yield _matmul("cuda", form, "tiny", scene, sizes, card, tiling)
+    for (form, layouts, sizes), warps in zip(
+        itertools.product(
+            ["float16", "bfloat16", "pieces"],
+            ["ntn", "nnn", "ttn", "ooo"],
+            [(5, 21, 1100), (37, 12, 1100)],
+        ),
         itertools.cycle([1, 4, 16]),
     ):
         scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-        yield _matmul("cuda", "pieces", "strip", scene, sizes, card, strip.Tiling(warps, True))
+        tiling = strip.Tiling(warps, folds=form == "pieces")
+        yield _matmul("cuda", form, "strip", scene, sizes, card, tiling)
     chunked = Scene("ntn", "bias relu", lambda *given: given)
     for chunks in 33, 1025, 8193:
-        yield _matmul("cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, None)
+        yield _matmul("cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, tiny.Tiling())
     if card.arch == 90:
         wide = [("ptn", (70, 11, 1100)), ("top", (72, 35, 1100))]
         wide += [("otn", (5, 130, 1100)), ("nnn", (37, 132, 1100)), ("tnn", (3, 132, 1101))]
+        wide.append(("non", (19, 131, 1100)))
         for index, (tiling, (layouts, sizes)) in enumerate(itertools.product(narrow.TILINGS, wide)):
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
             tiling = tiling._replace(folds=index % 3 > 0)

@@ -42,6 +42,16 @@ def _with_full_groups(**kind: int) -> Shape:
     return shape._replace(m=shape.groups * _between(100, 700))
 
 
+def _shallow(**kind: int) -> Shape:
+    """Bound by its epilogue."""
+    return Shape(_between(100, 8192), _between(256, 16384, 64), _between(16, 256, 16), **kind)
+
+
+def _deep(**kind: int) -> Shape:
+    """A small result, summed in chunks."""
+    return Shape(_between(8, 768), _between(32, 768, 8), _between(4096, 32768, 8), **kind)
+
+
 def shapes() -> list[Shape]:
     drawn = [
         *(_dense() for _ in range(130)),
@@ -54,6 +64,9 @@ def shapes() -> list[Shape]:
         *(_large(transposed=index % 2) for index in range(24)),
         *(_with_full_groups(gated=int(index % 3 == 0)) for index in range(36)),
         *(_grouped(gated=index % 2)._replace(m=_between(2, 8)) for index in range(12)),
+        *(_shallow() for _ in range(60)),
+        *(_deep(transposed=index % 2) for index in range(40)),
+        *(_with_many_rows() for _ in range(80)),
     ]
     layers = [Shape(m, n, k) for m in ROWS for n, k in LAYERS]
     return [each for each in layers + drawn if accepts(each.work(), H100)]

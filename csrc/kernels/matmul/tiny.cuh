@@ -24,7 +24,6 @@ struct Params {
   int part;        // terms that are summed from zero: a span, or one chunk of it
   uint32_t count;  // tiles, with one for each span
   int per_block;
-  int prefetches;
   Divider side;  // of a tile, which is a block on the diagonal: a power of two
   Divider ways, parts, down, across, inner, spans;
   Epilogue epilogue;
@@ -46,19 +45,6 @@ struct Seat {
     to[0] = first % 2 ? high : low, to[1] = side == 1 ? to[0] : high;
   }
 };
-
-// Asks L2 for the first eight slab widths of the lines at `from`, each of which has four lanes.
-// Lines start apart, so that the same requests serve those that lie side by side in memory.
-template <typename Format>
-__device__ __forceinline__ void prefetch(const Strided& matrix, const char* from, int line,
-                                         int terms) {
-  constexpr int kBits = Format::kNarrow ? 6 : 5;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int term = (threadIdx.x % 4 + 4 * i) << kBits | __brev(line) >> (32 - kBits);
-    if (term < terms) ptx::prefetch_to_l2(from + term * matrix.column);
-  }
-}
 
 // `left` terms remain from `a` and `b` on.
 template <typename Format>
@@ -82,7 +68,7 @@ __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params,
     typename Terms<Format, kSteps>::Fragments x, y;
     rows.get(x), columns.get(y);
     Block<Format> block = {};
-    const auto add_slab = [&] {
+    const auto add_slab = [&](int steps) {
 #pragma unroll
       for (int step = 0; step < kSteps && step < steps; ++step) {
         uint32_t both[Format::kPlanes][4];
@@ -91,12 +77,12 @@ __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params,
         add_step<Format>(block, both, y[step]);
       }
     };
-    if constexpr (!Format::kNarrow) add_slab();
+    if constexpr (!Format::kNarrow) add_slab(steps);
 #pragma unroll 1
     for (int owner = 0; owner < ways; ++owner) {
       if constexpr (Format::kNarrow) {  // One accumulator passes from way to way.
         block[0][0] = sums[0], block[0][1] = sums[1];
-        add_slab();
+        steps > 1 ? add_slab(kSteps) : add_slab(1);  // Steps of zeros cost less than tests do.
         seat.share(sums, block[0], owner);
       } else {
         Block<Format> parts;
@@ -141,16 +127,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   const int inner = params.inner.take(index), outer = index;
   const int k = params.spans.take(index) * params.span + part * params.part;
   const int terms = min(params.k - k, params.part), lead = way * kDepth + seat.pair;
-  const char* a = params.a.at({min(row, epilogue.m - 1), k, inner, int(index)});
-  const char* b = params.b.at({min(column + line, epilogue.n - 1), k, inner, int(index)});
-  if (params.prefetches) {
-    prefetch<Format>(params.a, a, row, terms), prefetch<Format>(params.b, b, column + line, terms);
-  }
+  const char* a = params.a.at({min(row, epilogue.m - 1), k + lead, inner, int(index)});
+  const char* b = params.b.at({min(column + line, epilogue.n - 1), k + lead, inner, int(index)});
   ptx::wait_for_earlier_kernels();
 
   float sums[2] = {};
-  multiply<Format>(sums, params, seat, a + lead * params.a.column, b + lead * params.b.column,
-                   terms - lead);
+  multiply<Format>(sums, params, seat, a, b, terms - lead);
   if (params.parts.divisor > 1) fold(sums, seat, part, has_sums);
   if (!has_sums || part > 0) return;
 #pragma unroll 1
@@ -173,7 +155,6 @@ Step prepare(const Settings& settings) {
                        get("span") / get("parts"),
                        static_cast<uint32_t>(grid[0] * grid[1] * batch[0] * batch[1]),
                        per_block,
-                       get("prefetches"),
                        Divider(get("side")),
                        Divider(get("ways")),
                        Divider(get("parts")),

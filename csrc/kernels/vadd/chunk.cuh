@@ -81,11 +81,16 @@ struct Chunk {
     Words words;
     with_element(from, [&](auto element) {
       using Element = decltype(element);
+      if constexpr (kSize > 1) {  // Chosen by whole registers, which are fewer than the elements.
+#pragma unroll
+        for (int i = 0; i < (kSize * sizeof(Element) + 3) / 4; ++i) {
+          const uint32_t same = repeated<sizeof(Element)>(fetched.broadcast[sizeof(Element) == 8 ? i % 2 : 0]);
+          fetched.bits[i] = step == 0 ? same : fetched.bits[i];
+        }
+      }
       const auto elements = bit_cast<Vector<Element, kSize>>(fetched.bits);
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        words[i] = kSize > 1 && step == 0 ? bit_cast<Element>(fetched.broadcast) : elements[i];
-      }
+      for (int i = 0; i < kSize; ++i) words[i] = elements[i];
     });
     return words;
   }

@@ -94,6 +94,12 @@ __host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype
   }
 }
 
+// A register full of copies of the lowest `kBytes` of `bits`.
+template <int kBytes>
+__device__ __forceinline__ uint32_t repeated(uint32_t bits) {
+  return kBytes < 4 ? __byte_perm(bits, 0, kBytes == 1 ? 0 : 0x1010) : bits;
+}
+
 // `a + alpha * b` in one dtype. 16-bit floats are summed in fp32, and so are the scalars' bits.
 struct Sum {
   uint64_t alpha;
@@ -107,17 +113,27 @@ struct Sum {
   __device__ __forceinline__ Vector<Word, kCount> apply(const Vector<Word, kCount>& a,
                                                         const Vector<Word, kCount>& b,
                                                         bool a_on_host, bool b_on_host) const {
+    if constexpr (sizeof(Word) == 1 && kCount % 4 == 0) {
+      using Packed = Vector<uint32_t, kCount / 4>;
+      return bit_cast<Vector<Word, kCount>>(
+          add_bytes(bit_cast<Packed>(a), bit_cast<Packed>(b), a_on_host, b_on_host));
+    }
     Vector<Word, kCount> sum;
     const auto add = [&](auto element, auto math, auto function) {
       using Element = decltype(element);
       using Math = decltype(math);
       const Math scale = bit_cast<Math>(alpha), host = bit_cast<Math>(host_value);
+      const auto add_all = [&](bool x_on_host, bool y_on_host) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const Math x = a_on_host ? host : convert<Math>(bit_cast<Element>(a[i]));
-        const Math y = b_on_host ? host : convert<Math>(bit_cast<Element>(b[i]));
-        sum[i] = to_word<Word>(convert<Element>(function(x, scale, y)));
-      }
+        for (int i = 0; i < kCount; ++i) {
+          const Math x = x_on_host ? host : convert<Math>(bit_cast<Element>(a[i]));
+          const Math y = y_on_host ? host : convert<Math>(bit_cast<Element>(b[i]));
+          sum[i] = to_word<Word>(convert<Element>(function(x, scale, y)));
+        }
+      };
+      // Narrow elements are so many that choosing each would take as long as adding it.
+      sizeof(Word) == 2 && !a_on_host && !b_on_host ? add_all(false, false)
+                                                    : add_all(a_on_host, b_on_host);
       return sum;
     };
     // One rounding, as in torch's kernel, where nvcc contracts the expression.
@@ -143,6 +159,28 @@ struct Sum {
     }
     // Wrapping arithmetic gives the right low bits for every narrower integer, signed or not.
     return add(Word{}, Word{}, [](Word x, Word scale, Word y) { return x + 1u * scale * y; });
+  }
+
+ private:
+  // Four bytes to a register. Every other one has room for its product, which never carries on.
+  template <int kCount>
+  __device__ __forceinline__ Vector<uint32_t, kCount> add_bytes(Vector<uint32_t, kCount> a,
+                                                                const Vector<uint32_t, kCount>& b,
+                                                                bool a_on_host,
+                                                                bool b_on_host) const {
+    const uint32_t scale = alpha & 0xff, host = repeated<1>(host_value);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t x = a_on_host ? host : a[i], y = b_on_host ? host : b[i];
+      const auto half = [&](uint32_t pick) {
+        return __byte_perm(x, 0, pick) + scale * __byte_perm(y, 0, pick);
+      };
+      constexpr uint32_t kOnes = 0x01010101, kLow = 0x7f * kOnes;
+      const uint32_t either = scale ? x | y : x;
+      a[i] = dtype.kind == Kind::kBool ? (either | ((either & kLow) + kLow)) >> 7 & kOnes
+                                       : __byte_perm(half(0x4240), half(0x4341), 0x6240);
+    }
+    return a;
   }
 };
 

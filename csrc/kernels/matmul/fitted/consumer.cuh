@@ -19,8 +19,6 @@ class Consumer {
         writer_(params, ring.shared, warp),
         index_(warp / 4),
         weights_(params.ping_pong ? 0 : index_ * params.consumer_bytes),
-        peer_(ptx::in_block(ring.shared, threadIdx.x & ((1 << params.cluster_shift) - 1)) -
-              ring.shared),
         tells_(threadIdx.x % 32 >> params.cluster_shift == 0) {}
 
   // A launch fetches only the start of a kernel ahead, and in a model the rest has left every cache
@@ -76,6 +74,10 @@ class Consumer {
   }
 
   __device__ __forceinline__ void sum(Sums& sums, const Tile& tile, bool other_follows) {
+    // Lanes take turns at the blocks. Made anew for each tile, this is not held over the epilogue,
+    // and so not spilled.
+    const int rank = (threadIdx.x + ring_.stage) & ((1 << params_.cluster_shift) - 1);
+    peer_ = ptx::in_block(ring_.shared, rank) - ring_.shared;
     int slabs = Span(params_, tile).count;
     if constexpr (Shape::kFolds) {
       Sums part = {};
@@ -161,7 +163,7 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  // Every block of the cluster may have written to the stage, so lane r tells block r.
+  // Every block of the cluster may have written to the stage, so one lane tells each.
   __device__ __forceinline__ void release(uint32_t empty) const {
     if (tells_) ptx::barrier_arrive(empty + peer_);
   }
@@ -171,7 +173,7 @@ class Consumer {
   Writer<Shape> writer_;
   const int index_;
   const uint32_t weights_;  // this consumer's, in a stage
-  const uint32_t peer_;     // from this block's shared memory to that of the block this lane tells
+  uint32_t peer_;     // from this block's shared memory to that of the block this lane tells
   const bool tells_;
 };
 

@@ -15,6 +15,8 @@ class Writer {
   using Format = typename Shape::Format;
   using Sums = typename Shape::Sums;
   static constexpr int kPerRound = kRoundTokens / 2, kRounds = Shape::kPerPiece / kPerRound;
+  // Two pieces leave no registers to hold a tile's addresses during its product.
+  static constexpr bool kLocatesEarly = Shape::kStack == 1;
   using Round = float[kPerRound];
 
  public:
@@ -43,18 +45,11 @@ class Writer {
   // Does before the product all that does not need it, since nothing hides the last epilogue.
   // A later load of the bias would also wait behind the producers'.
   __device__ __forceinline__ void prepare(const Tile& tile) {
-    const Output& out = params_.out;
-    const int column = first_column(tile, 0) + first_weight();
-    to_ = corner(tile) + first_token() * out.row + column * out.column;
-#pragma unroll
-    for (int piece = 0; piece < Shape::kStack; ++piece) {
-      const bool inside =
-          first_weight() < params_.piece && column + piece * params_.piece < params_.n;
-      rows_[piece] = inside ? tile.rows - first_token() : 0;
+    if constexpr (kLocatesEarly) {
+      locate(tile);
+      ptx::pin(to_);
+      ptx::pin(rows_);
     }
-    ptx::pin(to_);
-    ptx::pin(rows_);
-
     const Bias& bias = params_.bias;
     if (!bias.data) return;
     const char* const first = bias.data + tile.inner * bias.inner + tile.outer * bias.outer;
@@ -79,6 +74,7 @@ class Writer {
 
   // One copy of the code serves every round, since there is much of it.
   __device__ __forceinline__ void write_any(const Sums& sums, const Tile& tile) {
+    if constexpr (!kLocatesEarly) locate(tile);
 #pragma unroll 1
     for (int piece = 0; piece < pieces(); ++piece) {
       char* to = to_ + piece * params_.piece * params_.out.column;
@@ -127,6 +123,18 @@ class Writer {
  private:
   __device__ __forceinline__ bool by_tma() const { return !Shape::kGrouped && params_.out.by_tma; }
 
+  __device__ __forceinline__ void locate(const Tile& tile) {
+    const Output& out = params_.out;
+    const int column = first_column(tile, 0) + first_weight();
+    to_ = corner(tile) + first_token() * out.row + column * out.column;
+#pragma unroll
+    for (int piece = 0; piece < Shape::kStack; ++piece) {
+      const bool inside =
+          first_weight() < params_.piece && column + piece * params_.piece < params_.n;
+      rows_[piece] = inside ? tile.rows - first_token() : 0;
+    }
+  }
+
   // Calls `use(values, piece, round)` for a tile's rounds, in straight code.
   template <typename Use>
   static __device__ __forceinline__ void each_round(Sums& sums, const Tile& tile, Use use) {
@@ -153,6 +161,7 @@ class Writer {
         hand_to_tma(values, tile, column[0] + piece * kPiece, round * kRoundTokens);
       });
     }
+    if constexpr (!kLocatesEarly) locate(tile);
     char* to;
     each_round(sums, tile, [&](const Round& values, int piece, int round) {
       if (round == 0) to = to_ + piece * params_.piece * params_.out.column;
@@ -176,6 +185,7 @@ class Writer {
 
   // The gate that nearly all models have, in straight code too.
   __device__ __forceinline__ void write_swiglu(const Sums& sums, const Tile& tile) {
+    locate(tile);
     char* to = to_;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {

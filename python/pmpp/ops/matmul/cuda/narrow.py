@@ -10,7 +10,7 @@ from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.core.plan import Step
 from pmpp.csrc.variants import NARROW_WIDTHS
 from pmpp.ops.matmul.cuda.family import Family
-from pmpp.ops.matmul.cuda.packing import Scratch, in_lines, is_transposed, readable
+from pmpp.ops.matmul.cuda.packing import Scratch, copied, in_lines, is_transposed, readable
 from pmpp.ops.matmul.cuda.product import MAX_EXTENT, Product, View
 from pmpp.ops.matmul.cuda.spans import in_spans, most_splits, span_of
 from pmpp.ops.matmul.problem import RADIX
@@ -91,12 +91,16 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
 
 
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
-    """Only the short operand is cut into planes."""
+    """Only the short operand is cut into planes. The wide one is copied if TMA cannot read it."""
     tall = _upright(product)
-    if tall.n <= MOST_UNCUT_COLUMNS:
-        return product, []
-    planes, packs = readable(tall.b, tall.n, tall, scratch, by_tma=True, along_k=True)
-    return (replace(product, b=planes) if tall is product else replace(product, a=planes)), packs
+    wide, short, packs = tall.a, tall.b, []
+    if not _is_read_in_place(tall):
+        wide, packs = copied(wide, tall.m, tall, scratch, may_transpose=True, cuts=False)
+    if tall.n > MOST_UNCUT_COLUMNS:
+        short, cuts = readable(short, tall.n, tall, scratch, by_tma=True, along_k=True)
+        packs += cuts
+    a, b = (wide, short) if tall is product else (short, wide)
+    return replace(product, a=a, b=b), packs
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
@@ -108,7 +112,7 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
         length, lines, pitch = (tall.m, k, wide.column) if transposed else (k, tall.m, wide.row)
         wide_box = (DEPTH if transposed else HEIGHT // 2, 1)
         planes_box = (tile[1], 1 if tiling.halved else 3)
-        is_cut = planes.plane != 0
+        is_cut = planes.itemsize == 2
         settings = {
             **tall.settings(tile),
             "k": k,

@@ -53,10 +53,17 @@ def readable(
         return view, []
     if transposes and in_lines(view.transposed(), k, rows, by_tma) and is_transposed(view, k):
         return view, []
-    if transposes and rows > 1 and view.row == view.itemsize != view.column:
-        copy, step = _pack(view.transposed(), k, rows, product.batch, form, scratch)
+    return copied(view, rows, product, scratch, transposes, cuts=form == "pieces")
+
+
+def copied(
+    view: View, rows: int, product: Product, scratch: Scratch, may_transpose: bool, cuts: bool
+) -> tuple[View, list[Step]]:
+    """A copy in aligned lines, which `cuts` into planes or keeps the values, and its step."""
+    if may_transpose and rows > 1 and view.row == view.itemsize != view.column:
+        copy, step = _pack(view.transposed(), product.k, rows, product.batch, cuts, scratch)
         return copy.transposed(), [step]
-    copy, step = _pack(view, rows, k, product.batch, form, scratch)
+    copy, step = _pack(view, rows, product.k, product.batch, cuts, scratch)
     return copy, [step]
 
 
@@ -67,9 +74,9 @@ def in_lines(view: View, lines: int, length: int, by_tma: bool) -> bool:
 
 
 def _pack(
-    view: View, rows: int, columns: int, batch: tuple[int, int], form: str, scratch: Scratch
+    view: View, rows: int, columns: int, batch: tuple[int, int], cuts: bool, scratch: Scratch
 ) -> tuple[View, Step]:
-    planes, itemsize = (3, 2) if form == "pieces" else (1, view.itemsize)
+    planes, itemsize = (3, 2) if cuts else (1, view.itemsize)
     inner, outer = view.stored(batch)
     row_bytes = columns * itemsize
     pitch = packed_pitch(row_bytes)

@@ -1,4 +1,4 @@
-"""The family for fp32 with few rows or few columns, whose warps share out the slabs of K."""
+"""The family for products with few rows or few columns, whose warps share out the slabs of K."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
 from pmpp.csrc.variants import STRIP_WIDTHS
 from pmpp.ops.matmul.cuda.family import Family
-from pmpp.ops.matmul.cuda.packing import Scratch
+from pmpp.ops.matmul.cuda.packing import Scratch, needs_packing
 from pmpp.ops.matmul.cuda.product import Product
 from pmpp.ops.matmul.cuda.spans import in_spans, most_splits, span_of
 from pmpp.ops.matmul.problem import RADIX
@@ -16,6 +16,8 @@ from pmpp.ops.matmul.problem import RADIX
 HEIGHT, DEPTH = 16, 64
 #: The warps whose registers fill a multiprocessor.
 WARPS = 16
+#: Blocks for each multiprocessor up to which a chunk's time is all latency, where this is fastest.
+FEW_BLOCKS = 2
 
 
 class Tiling(NamedTuple):
@@ -30,9 +32,14 @@ class Tiling(NamedTuple):
 
 def accepts(product: Product, card: Card) -> bool:
     short, long = sorted((product.m, product.n))
-    # A result that fills one wide tile has as much to cut in `b` as in `a`, and `gather` is faster.
-    widest = STRIP_WIDTHS[0] if long <= HEIGHT else STRIP_WIDTHS[-1]
-    return product.form == "pieces" and short <= widest
+    if product.form == "pieces":
+        # A small result has as much to cut in `b` as in `a`, and `gather` is faster.
+        return short <= (STRIP_WIDTHS[0] if long <= 2 * HEIGHT else STRIP_WIDTHS[-1])
+    if product.tf32 or product.keeps_sums or short > STRIP_WIDTHS[-1]:
+        return False
+    tall, tile = _upright(product)
+    slabs = tall.tiles(tile) * ceil_div(product.k, DEPTH)
+    return slabs <= 2 * WARPS * card.multiprocessors and needs_packing(product, card)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:

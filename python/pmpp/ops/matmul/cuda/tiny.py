@@ -1,13 +1,14 @@
-"""The family for results of at most 8×8: dots, long thin sums and batches of tiny matrices."""
+"""The family for results of a few tiles of 8×8: dots, long thin sums and batches of tiny matrices."""
 
+import math
 from typing import NamedTuple
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.ops.matmul.cuda import shallow
+from pmpp.ops.matmul.cuda import shallow, strip
 from pmpp.ops.matmul.cuda.family import Family
-from pmpp.ops.matmul.cuda.packing import Scratch
+from pmpp.ops.matmul.cuda.packing import Scratch, needs_packing
 from pmpp.ops.matmul.cuda.product import Product
 from pmpp.ops.matmul.cuda.spans import in_spans, most_splits, span_of
 from pmpp.ops.matmul.problem import RADIX
@@ -17,6 +18,10 @@ DEPTH = 64
 SIDES = (1, 2, 4, 8)
 #: Warps on each multiprocessor that keep enough loads in flight, and that are worth starting.
 WARPS, FEWEST_LONE_WARPS = 16, 6
+#: Each tile reads its lines again, so a larger result is better served by larger tiles.
+MOST_TILES = 9
+#: Over more chunks than these for each multiprocessor, adding them up outlasts a second round.
+FEWEST_FOLDED_CHUNKS = 20
 
 
 class Tiling(NamedTuple):
@@ -28,28 +33,39 @@ class Tiling(NamedTuple):
 
 
 def accepts(product: Product, card: Card) -> bool:
-    side = max(product.m, product.n)
-    if side > SIDES[-1] or product.keeps_sums or product.tf32:
+    if product.keeps_sums or product.tf32:
         return False
-    if side <= SIDES[-2]:
-        return True
-    # A warp now holds one product, and goes through its slabs alone. Other families do better with
-    # a shallow one, and with a long one whose chunks are too few to hide that.
-    warps = product.count * ceil_div(product.k, product.chunk)
-    return product.k > shallow.MAX_K and (
-        product.k <= 2 * DEPTH or warps >= FEWEST_LONE_WARPS * card.multiprocessors
-    )
+    side, chunks = _side(product), ceil_div(product.k, product.chunk)
+    tiles = math.prod(product.grid((side, side)))
+    warps = product.tiles((side, side)) * chunks
+    if tiles > 1:
+        is_thin = product.form != "pieces" and tiles <= MOST_TILES and chunks > 1
+        return (
+            is_thin
+            and product.count * chunks >= strip.FEW_BLOCKS * card.multiprocessors * 2
+            and needs_packing(product, card)
+        )
+    if side == SIDES[-1]:
+        # A warp now goes through its slabs alone. Other families do better with a shallow product,
+        # and with a long one whose chunks are too few to hide that.
+        return product.k > shallow.MAX_K and (
+            product.k <= 2 * DEPTH or warps >= FEWEST_LONE_WARPS * card.multiprocessors
+        )
+    has_one_round = min(product.k, product.chunk) <= DEPTH * SIDES[-1] // side
+    return has_one_round or warps > strip.FEW_BLOCKS * card.multiprocessors
 
 
 def candidates(product: Product, card: Card) -> list[Tiling]:
     wanted = WARPS * SIDES[-1] * card.multiprocessors // product.count
     splits = max(min(wanted, most_splits(product)), 1)
     side, slabs = _side(product), ceil_div(min(span_of(product, splits), product.k), DEPTH)
-    ways = [ways for ways in reversed(SIDES) if ways <= min(slabs, SIDES[-1] // side)]
-    found = [Tiling(splits, each) for each in ways]
-    if product.batch_invariant and product.k > product.chunk:
-        found += [Tiling(1, each, True) for each in ways if side * each <= 4]
-    return found
+    ways = max(ways for ways in SIDES if ways <= min(slabs, SIDES[-1] // side))
+    plain, chunks = Tiling(splits, ways), ceil_div(product.k, product.chunk)
+    if not product.batch_invariant or chunks == 1 or side == SIDES[-1]:
+        return [plain]
+    folding = Tiling(ways=max(2 // side, 1), folds=True)
+    is_long = chunks >= FEWEST_FOLDED_CHUNKS * side * card.multiprocessors
+    return [folding, plain] if is_long else [plain, folding]
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
@@ -65,7 +81,6 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "side": side,
             "ways": tiling.ways,
             "parts": parts,
-            "prefetches": min(span // parts, product.k) > DEPTH * tiling.ways,
             # Only whole slabs are read in pairs, so K may be odd.
             "a": product.a.strided(DEPTH),
             "b": product.b.strided(DEPTH),
@@ -83,4 +98,4 @@ def _side(product: Product) -> int:
     return next((side for side in SIDES if side >= max(product.m, product.n)), SIDES[-1])
 
 
-FAMILY = Family(Tiling, accepts, candidates, lambda product, tiling, card: 0.0, steps)
+FAMILY = Family(Tiling, accepts, candidates, None, steps)
