@@ -79,6 +79,11 @@ STRIP_WIDTHS = (8, 16)
 NARROW_WIDTHS = (8, 16, 32)
 
 
+def strip_tiles(form: str) -> list[tuple[int, int]]:
+    """Cutting pieces takes most of a warp's time, which makes a lower tile worth having."""
+    return [(8, 8)] * (form == "pieces") + [(16, width) for width in STRIP_WIDTHS]
+
+
 def gather_shares(form: str, tile: tuple[int, int]) -> tuple[int, int, int]:
     """Pieces take six products for one, so more warps share a wide tile of them."""
     rows, columns, team = GATHER_TILES[tile]
@@ -223,9 +228,9 @@ FAMILIES = {
         "matmul/strip.cuh",
         "matmul::strip",
         {
-            f"matmul_strip_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
+            f"matmul_strip_{form}_{tile[0]}x{tile[1]}": "prepare<{}, {}, {}>".format(_FORMATS[form][0], *tile)
             for form in (*_SIXTEEN_BIT, "pieces")
-            for width in STRIP_WIDTHS
+            for tile in strip_tiles(form)
         },
         per_unit=3,
     ),

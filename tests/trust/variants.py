@@ -249,23 +249,23 @@ def _odd_matmul(card):
             tiling = shallow.Tiling(32, width)
             yield _matmul("cuda", form, "shallow", scene, (53, width + 6, k), card, tiling)
         for layouts, sizes, tiling in [
-            ("ntn", (1, 1, 601), tiny.Tiling(ways=4)),
+            ("ntn", (1, 1, 601), tiny.Tiling()),
             ("ooo", (3, 2, 3), tiny.Tiling()),
             ("tnt", (5, 19, 277), tiny.Tiling()),
-            ("ono", (2, 2, 17001), tiny.Tiling(ways=2, folds=True)),
+            ("ono", (2, 2, 17001), tiny.Tiling(folds=True)),
         ]:
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(3, 3))
             yield _matmul("cuda", form, "tiny", scene, sizes, card, tiling)
-    for (form, layouts, sizes), warps in zip(
+    for ((form, height), layouts, sizes), warps in zip(
         itertools.product(
-            ["float16", "bfloat16", "pieces"],
+            [("float16", 16), ("bfloat16", 16), ("pieces", 16), ("pieces", 8)],
             ["ntn", "nnn", "ttn", "ooo"],
             [(5, 21, 1100), (37, 12, 1100)],
         ),
         itertools.cycle([1, 4, 16]),
     ):
         scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-        tiling = strip.Tiling(warps, folds=form == "pieces")
+        tiling = strip.Tiling(warps, folds=form == "pieces", height=height)
         yield _matmul("cuda", form, "strip", scene, sizes, card, tiling)
     chunked = Scene("ntn", "bias relu", lambda *given: given)
     for chunks in 33, 1025, 8193:

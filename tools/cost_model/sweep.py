@@ -25,9 +25,12 @@ from pmpp.native.builder.recipe import Recipe
 from pmpp.ops.matmul.cuda.fitted import choice, launch
 from pmpp.ops.matmul.cuda.fitted.tiling import Tiling
 from pmpp.ops.matmul.cuda.packing import Scratch
+from pmpp.torch_private.measuring import spin
 
 #: In elements: the most of an operand or a result, and all the weights that take turns.
 ROOM, POOL = 640 << 20, 2 << 30
+#: Keeps the card busy until the host has launched the graph.
+HEAD_START_CYCLES = 150_000
 Product = Callable[[dict[str, int]], None]
 
 
@@ -81,7 +84,7 @@ class Timer:
 
     def nanoseconds(self, shape: Shape, product: Product, offsets: torch.Tensor) -> float:
         time, size = rough_microseconds(shape), (shape.groups or 1) * shape.n * shape.k
-        calls, replays = (12, 3) if time < 40 else (6, 2) if time < 150 else (2, 1)
+        calls, replays = (12, 5) if time < 40 else (6, 3) if time < 150 else (2, 1)
         source, a = self.pool[: shape.m * shape.k], self.a[: shape.m * shape.k]
         tensors = {"a": a, "out": self.out, "scratch": self.scratch, "offsets": offsets}
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
@@ -96,6 +99,7 @@ class Timer:
             graph.replay()
         events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(replays)]
         for start, end in events:
+            spin(HEAD_START_CYCLES)
             self.pool[: H100.l2_bytes].view(torch.float32).sum()  # Evicts the weights.
             start.record()
             graph.replay()

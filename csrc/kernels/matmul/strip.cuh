@@ -1,6 +1,6 @@
 // The matmul for few columns, or for few rows as its transpose, which reads operands in place.
 //
-// A block has 16 rows. Its warps take K's slabs in rounds, straight from global memory. In fp32 each
+// A block has 8 or 16 rows. Its warps take K's slabs in rounds, straight from global memory. In fp32 each
 // multiplies its own, and their parts meet in shared memory to be added in K's order. A 16-bit sum
 // has one accumulator, so there the operands meet, and the first warp multiplies them.
 #pragma once
@@ -71,10 +71,10 @@ struct Operands {
 };
 
 // A block's sums in fp32. Its warps share out the adding.
-template <int kEights>
+template <int kDown, int kEights>
 class PiecesSums {
   using Format = Float32Pieces;
-  static constexpr int kSums = 4 * kEights;
+  static constexpr int kEach = 2 * kDown, kSums = kEach * kEights;
 
  public:
   using Shared = float[kSums][3][32];
@@ -93,7 +93,7 @@ class PiecesSums {
     const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 3 * kSums; ++i) {
-      float& part = blocks_[i / 12][i % 3][i / 3 % 4];
+      float& part = blocks_[i / 3 / kEach][i % 3][i / 3 % kEach];
       parts[warp][i / 3][i % 3][lane] = part, part = 0.f;
     }
     __syncthreads();
@@ -123,8 +123,8 @@ class PiecesSums {
     for (int i = threadIdx.x / 32; i < kSums; i += blockDim.x / 32) {
       const auto& state = states()[i];
       float value[] = {__fadd_rn(state[2][lane], Format::settled(state[0][lane], state[1][lane]))};
-      const Place place{tile.row + lane / 4 + i / 2 % 2 * 8,
-                        tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2, tile.inner, tile.outer};
+      const Place place{tile.row + lane / 4 + i / 2 % kDown * 8,
+                        tile.column + i / kEach * 8 + lane % 4 * 2 + i % 2, tile.inner, tile.outer};
       if (epilogue.contains(place)) epilogue.finish_run<Format>(value, place);
     }
   }
@@ -177,13 +177,13 @@ class PlainSums {
   Block<Format> blocks_[kEights] = {};
 };
 
-template <typename Format, int kWidth>
-using Sums = std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>, PiecesSums<kWidth / 8>>;
+template <typename Format, int kHeight, int kWidth>
+using Sums = std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>, PiecesSums<kHeight / 8, kWidth / 8>>;
 
-template <typename Format, int kWidth, bool kPairedA, bool kPairedB>
+template <typename Format, int kHeight, int kWidth, bool kPairedA, bool kPairedB>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) char shared[];
-  const auto slabs = reinterpret_cast<typename Sums<Format, kWidth>::Shared*>(shared);  // by warp
+  const auto slabs = reinterpret_cast<typename Sums<Format, kHeight, kWidth>::Shared*>(shared);  // by warp
   ptx::let_next_kernel_start();
   const Epilogue& epilogue = params.epilogue;
   const int round = blockDim.x / 32 * kDepth, own = threadIdx.x / 32 * kDepth;
@@ -191,12 +191,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   uint32_t outer = tile.outer;
   const int k = params.spans.take(outer) * params.span, lead = own + threadIdx.x % 4 * 2;
   const int terms = min(params.k - k, params.span);
-  Lines<Format, 2, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
+  Lines<Format, kHeight / 8, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
   Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)}, epilogue.n);
   int left = terms - lead;
   ptx::wait_for_earlier_kernels();
 
-  Sums<Format, kWidth> sums;
+  Sums<Format, kHeight, kWidth> sums;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) a.load(step, left), b.load(step, left);
 #pragma unroll 1
@@ -206,11 +206,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
 #pragma unroll
     for (int step = 0; step < kSteps && done + own + 16 * step < terms; ++step) {
       Operands<Format, kWidth / 8> operands;
-      uint32_t rows[2][Format::kPlanes][2];
+      uint32_t rows[kHeight / 8][Format::kPlanes][2];
       a.get(rows, step), b.get(operands.b, step);
       // The next round's, into the registers just freed.
       if (done + round < terms) a.load(step, left), b.load(step, left);
-      stack(operands.a, rows[0], rows[1]);
+      stack(operands.a, rows[0], rows[kHeight / 8 - 1]);
       sums.take(params, slabs, step, operands);
     }
     if (!Format::kNarrow && done) __syncthreads();
@@ -219,18 +219,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   sums.write(epilogue, tile);
 }
 
-template <typename Format, int kWidth>
+template <typename Format, int kHeight, int kWidth>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const Params planned{{settings, "a"},       {settings, "b"},       get("k"),
                        get("span"),           get("chunk") / kDepth, get("swapped") != 0,
                        Divider(get("spans")), Schedule(settings),    Epilogue(settings)};
   void (*const kernels[2][2])(Params) = {
-      {kernel<Format, kWidth, false, false>, kernel<Format, kWidth, false, true>},
-      {kernel<Format, kWidth, true, false>, kernel<Format, kWidth, true, true>}};
+      {kernel<Format, kHeight, kWidth, false, false>, kernel<Format, kHeight, kWidth, false, true>},
+      {kernel<Format, kHeight, kWidth, true, false>, kernel<Format, kHeight, kWidth, true, true>}};
   const Launcher launch(kernels[planned.a.paired][planned.b.paired], planned.schedule.count,
                         32 * get("warps"),
-                        get("warps") * sizeof(typename Sums<Format, kWidth>::Shared));
+                        get("warps") * sizeof(typename Sums<Format, kHeight, kWidth>::Shared));
   return step_in_place(launch, planned);
 }
 

@@ -42,7 +42,13 @@ _WELL_FILLED, _LEAST_FILLED = 70, 40
 # elements lie so close that L1 serves as the tile.
 _NARROWEST, _LOWEST = 12, 6
 # L1 also serves a turned plane of up to this size better than a tile of single elements does.
-_CACHED_PLANE_BYTES, _LINE_BYTES = 32 << 10, 128
+_CACHED_PLANE_BYTES = 32 << 10
+# It holds this many lines of a larger one, unless their pitch sends them all to a few of its sets.
+_CACHED_LINES, _COLLIDING_PITCH = 128, 256
+# Casts from 8 bytes are long, and only the largest tiles have the threads to hide them.
+_LEAST_CAST_SIDE = 256
+# In a shorter row, partial chunks cost more than vectors gain.
+_LEAST_RAGGED_BYTES = 128
 
 
 def _is_mixed(problem: VaddProblem) -> bool:
@@ -80,11 +86,12 @@ def _tile(problem: VaddProblem, down: int, config: Config) -> tuple[int, int]:
 def _stays_cached(problem: VaddProblem, down: int) -> bool:
     """Whether a walk along `out`'s rows finds the turned inputs in L1."""
     row, between = problem.axes[0], problem.axes[1:down]
-    if not between:
-        return row.size * max(row.strides) * problem.widest <= _CACHED_PLANE_BYTES
+    pitch = max(row.strides) * problem.widest
     turned = [operand for operand in (1, 2) if problem.is_turned(operand, down)]
-    repeats = all(axis.strides[operand] == 0 for axis in between for operand in turned)
-    return repeats and row.size * _LINE_BYTES <= _CACHED_PLANE_BYTES
+    if any(axis.strides[operand] for axis in between for operand in turned):
+        return False
+    lines_fit = row.size <= _CACHED_LINES and pitch % _COLLIDING_PITCH != 0
+    return lines_fit or row.size * pitch <= _CACHED_PLANE_BYTES
 
 
 def _choose_tiles(problem: VaddProblem, down: int, is_large: bool) -> Config | None:
@@ -92,11 +99,12 @@ def _choose_tiles(problem: VaddProblem, down: int, is_large: bool) -> Config | N
     if problem.axes[0].size < _NARROWEST or problem.axes[down].size < _LOWEST:
         return None
     kernel = "vadd_tiles_whole" if _is_whole(problem, down) else "vadd_tiles_single"
-    if kernel == "vadd_tiles_single" and _stays_cached(problem, down):
+    is_single = kernel == "vadd_tiles_single"
+    if (is_single or down > 1) and _stays_cached(problem, down):
         return None
-    is_scattered = kernel == "vadd_tiles_single" or problem.axes[down].size < _NARROWEST
-    if is_scattered and _is_mixed(problem) and _word_bytes(problem) == 8:
-        return None  # Casts from 8 bytes are long, and a tile has too few threads to hide them.
+    is_small = is_single or min(problem.axes[0].size, problem.axes[down].size) < _LEAST_CAST_SIDE
+    if is_small and _is_mixed(problem) and _word_bytes(problem) == 8:
+        return None
     # Larger tiles read longer runs; smaller ones spread a small problem over the card.
     configs = [Config(kernel, threads) for threads in (128, 64, 32)]
     if is_large and kernel == "vadd_tiles_whole":
@@ -123,8 +131,8 @@ def choose_config(problem: VaddProblem, card: Card) -> Config:
         return Config("vadd_dense", 128 if size >= 8 else 256)
     if _is_whole(problem, None):
         return Config("vadd_rows_whole", 256)
-    # Partial chunks cost more than vectors gain in a row of under four, or for two elements each.
-    if max(row.strides) == 1 and row.size >= 4 * size and size > 2:
+    is_long = row.size * _word_bytes(problem) >= _LEAST_RAGGED_BYTES
+    if max(row.strides) == 1 and is_long and size > 2:  # Chunks of two elements gain nothing.
         return Config("vadd_rows_ragged", 256)
     return Config("vadd_rows_single", 256)
 

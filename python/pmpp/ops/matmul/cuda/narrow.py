@@ -1,4 +1,4 @@
-"""The Hopper family for fp32 with one short side, which reads the large operand once, in place."""
+"""The Hopper family for fp32 with one short side, which reads the large operand once."""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +18,10 @@ from pmpp.ops.matmul.problem import RADIX
 HEIGHT, DEPTH = 64, 64
 #: Each tile cuts the wide operand again, so a longer short side is better served by packing it.
 MOST_COLUMNS = 192
+#: With so few rows other families leave much of the card idle, which is worth copying an operand.
+FEW_ROWS = 2048
+#: So is a result of so few sums over several chunks, unless `gather` has tiles for its columns.
+FEW_SUMS, FEW_COLUMNS = 1 << 17, 64
 #: The kernel cuts this many columns itself as fast as DRAM delivers the wide operand.
 MOST_UNCUT_COLUMNS = 4
 #: `strip` serves this many columns too. It needs one launch less, and its tiles are lower.
@@ -55,11 +59,15 @@ def accepts(product: Product, card: Card) -> bool:
     tall, k = _upright(product), product.k
     rows, columns = (math.prod(view.stored(tall.batch)) for view in (tall.a, tall.b))
     rows, columns = rows * tall.m, columns * tall.n
-    if tall.n > MOST_COLUMNS or rows < 4 * columns or max(tall.m, k) >= MAX_EXTENT // 2:
+    if not (HEIGHT <= tall.m < MAX_EXTENT // 2 and DEPTH <= k < MAX_EXTENT // 2):
         return False
-    if tall.m < HEIGHT or k < DEPTH or not _is_read_in_place(tall):
+    is_small = rows <= FEW_ROWS and tall.n > STRIP_COLUMNS
+    if is_small and k > product.chunk and FEW_COLUMNS < columns and rows * columns <= FEW_SUMS:
+        return True
+    if tall.n > MOST_COLUMNS or rows < 4 * columns or not (is_small or _is_read_in_place(tall)):
         return False
-    if tall.n > STRIP_COLUMNS:
+    # `strip` loads an operand that is contiguous along its rows one element at a time.
+    if tall.n > STRIP_COLUMNS >> is_transposed(tall.a, k):
         return rows * k >= 1 << 19
     spans = max(ceil_div(k, product.chunk), most_splits(product))
     return (

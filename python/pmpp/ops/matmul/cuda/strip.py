@@ -1,12 +1,13 @@
 """The family for products with few rows or few columns, whose warps share out the slabs of K."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.csrc.variants import STRIP_WIDTHS
+from pmpp.csrc.variants import STRIP_WIDTHS, strip_tiles
 from pmpp.ops.matmul.cuda.family import Family
 from pmpp.ops.matmul.cuda.packing import Scratch, needs_packing
 from pmpp.ops.matmul.cuda.product import Product
@@ -16,8 +17,6 @@ from pmpp.ops.matmul.problem import RADIX
 HEIGHT, DEPTH = 16, 64
 #: The warps whose registers fill a multiprocessor.
 WARPS = 16
-#: Blocks for each multiprocessor up to which a chunk's time is all latency, where this is fastest.
-FEW_BLOCKS = 2
 
 
 class Tiling(NamedTuple):
@@ -25,6 +24,8 @@ class Tiling(NamedTuple):
     #: Whether a block adds up a whole group of chunks.
     folds: bool = False
     splits: int = 1
+    #: The most rows in a tile.
+    height: int = HEIGHT
 
     def span(self, product: Product) -> int:
         return product.chunk * RADIX if self.folds else span_of(product, self.splits)
@@ -43,25 +44,27 @@ def accepts(product: Product, card: Card) -> bool:
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
-    tall, tile = _upright(product)
-    for warps in 1, 2, 4, 8, 16:
-        yield Tiling(warps)
+    for height, warps in itertools.product((HEIGHT, HEIGHT // 2), (1, 2, 4, 8, 16)):
+        tall, tile = _upright(product, height)
+        if tile[0] != height:
+            continue
+        yield (tiling := Tiling(warps, height=height))
         if product.k > product.chunk and product.form == "pieces":
-            yield Tiling(warps, folds=True)
+            yield tiling._replace(folds=True)
         blocks = WARPS // warps * card.multiprocessors // tall.tiles(tile)
         if (splits := min(blocks, most_splits(product))) > 1:
-            yield Tiling(warps, splits=splits)
+            yield tiling._replace(splits=splits)
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
     """Cycles on the busiest multiprocessor."""
-    tall, tile = _upright(product)
+    tall, tile = _upright(product, tiling.height)
     span = min(tiling.span(product), product.k)
     spans, slabs = ceil_div(product.k, span), ceil_div(span, DEPTH)
     blocks = ceil_div(tall.tiles(tile) * spans, card.multiprocessors)
     waves = ceil_div(blocks, WARPS // tiling.warps)
-    latency = waves * (2000 + 1500 * ceil_div(slabs, tiling.warps))
-    work = blocks * (slabs * (100 + 12 * tile[1]) + 50 * tiling.warps)
+    latency = waves * (2000 + (700 + 32 * sum(tile)) * ceil_div(slabs, tiling.warps))
+    work = blocks * (slabs * (20 + 7 * sum(tile)) + 50 * tiling.warps)
     return (latency**2 + work**2) ** 0.5 + (4000 if spans > 1 else 0)
 
 
@@ -69,7 +72,7 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
     span = tiling.span(product)
 
     def launch(product: Product, spans: int) -> Step:
-        tall, tile = _upright(product)
+        tall, tile = _upright(product, tiling.height)
         settings = {
             **tall.settings(tile),
             "a": tall.a.strided(tall.k),
@@ -82,15 +85,16 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "warps": tiling.warps,
         }
         buffers = [tall.a.buffer, tall.b.buffer, *tall.epilogue_buffers()]
-        return Step(f"matmul_strip_{product.form}_{tile[1]}", buffers, settings)
+        return Step(f"matmul_strip_{product.form}_{tile[0]}x{tile[1]}", buffers, settings)
 
     return in_spans(product, span, scratch, launch)
 
 
-def _upright(product: Product) -> tuple[Product, tuple[int, int]]:
+def _upright(product: Product, height: int = HEIGHT) -> tuple[Product, tuple[int, int]]:
     """The product with its shorter side across, and its tile."""
     tall = product.transposed() if product.m < product.n else product
-    return tall, (HEIGHT, next((x for x in STRIP_WIDTHS if x >= tall.n), STRIP_WIDTHS[-1]))
+    width = next((x for x in STRIP_WIDTHS if x >= tall.n), STRIP_WIDTHS[-1])
+    return tall, (height if (height, width) in strip_tiles(product.form) else HEIGHT, width)
 
 
 FAMILY = Family(Tiling, accepts, candidates, cost, steps)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.ops.matmul.cuda import shallow, strip
+from pmpp.ops.matmul.cuda import shallow
 from pmpp.ops.matmul.cuda.family import Family
 from pmpp.ops.matmul.cuda.packing import Scratch, needs_packing
 from pmpp.ops.matmul.cuda.product import Product
@@ -18,17 +18,17 @@ DEPTH = 64
 SIDES = (1, 2, 4, 8)
 #: Warps on each multiprocessor that keep enough loads in flight, and that are worth starting.
 WARPS, FEWEST_LONE_WARPS = 16, 6
+#: With so few for each multiprocessor, `strip` is faster: it loads all of a chunk at once.
+FEW_CHUNKS = 2
 #: Each tile reads its lines again, so a larger result is better served by larger tiles.
 MOST_TILES = 9
-#: Over more chunks than these for each multiprocessor, adding them up outlasts a second round.
-FEWEST_FOLDED_CHUNKS = 20
+#: The chunks for each multiprocessor from which folding pays: for a dot, and for any other result.
+FEWEST_FOLDED_CHUNKS = (20, 48)
 
 
 class Tiling(NamedTuple):
     splits: int = 1
-    #: Slabs of one sum that are loaded at the same time.
-    ways: int = 1
-    #: Whether a block adds up a whole group of chunks.
+    #: Whether a block adds up a whole group of chunks, if it has the threads for that.
     folds: bool = False
 
 
@@ -42,44 +42,46 @@ def accepts(product: Product, card: Card) -> bool:
         is_thin = product.form != "pieces" and tiles <= MOST_TILES and chunks > 1
         return (
             is_thin
-            and product.count * chunks >= strip.FEW_BLOCKS * card.multiprocessors * 2
+            and product.count * chunks >= 2 * FEW_CHUNKS * card.multiprocessors
             and needs_packing(product, card)
         )
     if side == SIDES[-1]:
         # A warp now goes through its slabs alone. Other families do better with a shallow product,
         # and with a long one whose chunks are too few to hide that.
+        fewest = WARPS if product.form == "pieces" else FEWEST_LONE_WARPS
         return product.k > shallow.MAX_K and (
-            product.k <= 2 * DEPTH or warps >= FEWEST_LONE_WARPS * card.multiprocessors
+            product.k <= 2 * DEPTH or warps >= fewest * card.multiprocessors
         )
     has_one_round = min(product.k, product.chunk) <= DEPTH * SIDES[-1] // side
-    return has_one_round or warps > strip.FEW_BLOCKS * card.multiprocessors
+    return has_one_round or warps > FEW_CHUNKS * card.multiprocessors
 
 
 def candidates(product: Product, card: Card) -> list[Tiling]:
     wanted = WARPS * SIDES[-1] * card.multiprocessors // product.count
-    splits = max(min(wanted, most_splits(product)), 1)
-    side, slabs = _side(product), ceil_div(min(span_of(product, splits), product.k), DEPTH)
-    ways = max(ways for ways in SIDES if ways <= min(slabs, SIDES[-1] // side))
-    plain, chunks = Tiling(splits, ways), ceil_div(product.k, product.chunk)
-    if not product.batch_invariant or chunks == 1 or side == SIDES[-1]:
+    plain = Tiling(max(min(wanted, most_splits(product)), 1))
+    if not product.batch_invariant or product.k <= product.chunk:
         return [plain]
-    folding = Tiling(ways=max(2 // side, 1), folds=True)
-    is_long = chunks >= FEWEST_FOLDED_CHUNKS * side * card.multiprocessors
-    return [folding, plain] if is_long else [plain, folding]
+    least = FEWEST_FOLDED_CHUNKS[_side(product) > 1] * card.multiprocessors
+    both = [plain, Tiling(folds=True)]
+    return both[::-1] if product.k >= least * product.chunk else both
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    side, parts = _side(product), RADIX if tiling.folds else 1
-    span = parts * span_of(product, tiling.splits)
+    side, part = _side(product), span_of(product, tiling.splits)
+    parts = RADIX if tiling.folds and side < SIDES[-1] else 1
+    span, slabs = parts * part, ceil_div(min(part, product.k), DEPTH)
+    # A folding block is kept to 256 threads if it can be, so that two share a multiprocessor.
+    lines = 2 if parts > 1 else SIDES[-1]
+    ways = max(ways for ways in SIDES if ways == 1 or ways <= min(slabs, lines // side))
 
     def launch(product: Product, spans: int) -> Step:
         settings = {
             **product.epilogue_settings(),
             "batch": product.batch,
             "grid": product.grid((side, side)),
-            "threads": max(4 * side * tiling.ways * parts, 64),
+            "threads": max(4 * side * ways * parts, 64),
             "side": side,
-            "ways": tiling.ways,
+            "ways": ways,
             "parts": parts,
             # Only whole slabs are read in pairs, so K may be odd.
             "a": product.a.strided(DEPTH),

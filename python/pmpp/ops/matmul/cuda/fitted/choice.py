@@ -16,10 +16,10 @@ from pmpp.ops.matmul.cuda.product import Product
 
 #: More rows than this of a result that is not whole vectors are too slow to write one by one.
 MAX_SCATTERED_ROWS = 128
+#: With more rows than this, a sum of several chunks has enough tiles for any family.
+MAX_DEEP_ROWS = 768
 #: Fewer rows than this fit the steps of 64 too badly to be worth the comparison.
 FEWEST_SWAPPED_ROWS = 112
-#: Tiles that go straight across take this much longer than the model says, whose timings lack them.
-ACROSS_MARGIN = 1.035
 
 
 def accepts(work: Work, card: Card) -> bool:
@@ -30,11 +30,13 @@ def accepts(work: Work, card: Card) -> bool:
         return False
     if not (work.groups or work.up) and _is_bound_by_its_epilogue(product, card):
         return False
+    # Its sums go through scratch anyway, and fitting its few tiles to the card repays packing `b`.
+    is_deep = work.takes_spans and product.k > product.chunk and product.m <= MAX_DEEP_ROWS
     may_scatter = not (work.groups or product.keeps_sums)
     return (
-        (work.writes_vectors or (may_scatter and product.m <= MAX_SCATTERED_ROWS))
+        (work.writes_vectors or is_deep or (may_scatter and product.m <= MAX_SCATTERED_ROWS))
         and product.a.has_aligned_rows(product.k, VECTOR_BYTES)
-        and not needs_packing(product, card)
+        and (is_deep or not needs_packing(product, card))
         and (not work.up or work.up[1:] == product.b[1:])
         and bool(space.blocks_for(work))
     )
@@ -62,9 +64,8 @@ def ranked(work: Work, card: Card, costs: cost.Costs = cost.COSTS) -> Iterator[T
     for swapped in (False, True) if may_swap else (False,):
         seen = work.under(swapped)
         tilings = space.tilings(seen, card)
-        margin = ACROSS_MARGIN if seen.goes_across else 1
         tables.append(np.transpose(tilings))
-        times.append(margin * cost.time_of(cost.load_of(seen, tilings, card), costs))
+        times.append(cost.time_of(cost.load_of(seen, tilings, card), costs))
     table = np.concatenate(tables)
     for index in np.concatenate(times).argsort():
         tiling = Tiling(*table[index].tolist())

@@ -15,49 +15,52 @@ class Costs(NamedTuple):
     """Nanoseconds on an H100."""
 
     # For one slab of K. These limits overlap, so about the largest counts.
-    mma: float = 1.16  # for each token and piece
-    operands: float = 0.601  # for each row that the tensor cores read from shared memory
-    chain: float = 34.6  # a lone consumer's instructions wait for each other
-    stage: float = 105.0  # and so do its barriers, which a stage's slabs share
-    port: float = 0.655  # for each row that enters a block
-    l2: float = 0.0171  # for each row that the whole card fetches
-    latency: float = 946.0  # over the slabs in flight
+    mma: float = 1.12  # for each token and piece
+    operands: float = 0.585  # for each row that the tensor cores read from shared memory
+    chain: float = 42.3  # a lone consumer's instructions wait for each other
+    stage: float = 79.4  # and so do its barriers, which a stage's slabs share
+    port: float = 0.708  # for each row that enters a block
+    straddling: float = 1.6  # for each that it fetches itself from an odd address
+    l2: float = 0.0165  # for each row that the whole card fetches
+    latency: float = 950.0  # over the slabs in flight
     # A busy card is at its power limit, so every row that it moves slows the clock.
-    power: float = 0.00101
+    power: float = 0.00204
     # For each chunk that a block adds up itself.
-    fold: float = 102.0
+    fold: float = 132.0
     # For a tile's epilogue, for each of its rounds, and then for each of its sums.
-    epilogue: float = 532.0
-    round: float = 36.1
-    write: float = 0.0437
-    activation: float = 0.126
-    scatter: float = 0.126  # partial sums are written one by one
-    ragged: float = 0.0101  # a piece that ends inside a sector of the result
-    swapped: float = 0.0128  # a swapped tile is written in short lines
+    epilogue: float = 531.0
+    round: float = 29.9
+    write: float = 0.0467
+    handed: float = 0.0361  # in place of `write`, if TMA does it
+    activation: float = 0.14
+    scatter: float = 0.082  # partial sums are written one by one
+    ragged: float = 0.0108  # a piece that ends inside a sector of the result
+    swapped: float = 0.0173  # a swapped tile is written in short lines
     # For the launch.
-    start: float = 1060.0
-    block: float = 2.39
-    consumer: float = 293.0
-    first_stage: float = 0.445  # for each of its rows
-    cluster: float = 135.0
+    start: float = 1210.0
+    block: float = 2.36
+    consumer: float = 152.0
+    first_stage: float = 0.784  # for each of its rows
+    cluster: float = 149.0
     dram: float = 0.000308  # for each byte
-    reduce: float = 1750.0
-    partial: float = 0.00261  # for each partial sum
+    stored: float = 0.000187  # for each byte of the result, which L2 takes while tiles are summed
+    reduce: float = 1800.0
+    partial: float = 0.00365  # for each partial sum
     # Factors.
-    idle: float = 0.859  # an idle block in the last wave lends its power to the others
-    stacked: float = 1.2  # the epilogue of two pieces is longer than its rounds account for
-    lone: float = 1.24  # a lone consumer is slower to read operands, free stages and write
-    grouped: float = 1.24  # every tile of a group waits for DRAM
-    short_reads: float = 0.0784  # DRAM is slower by this over the slabs in a stage
-    evicted_first: float = 0.941  # weights that L2 drops first leave it to the rest
+    idle: float = 0.82  # an idle block in the last wave lends its power to the others
+    stacked: float = 1.17  # the epilogue of two pieces is longer than its rounds account for
+    lone: float = 1.15  # a lone consumer is slower to read operands, free stages and write
+    grouped: float = 1.3  # every tile of a group waits for DRAM
+    short_reads: float = 0.0557  # DRAM is slower by this over the slabs in a stage
+    evicted_first: float = 0.947  # weights that L2 drops first leave it to the rest
     # L2 serves neighbours' equal requests for weights as one.
-    merged: float = 2.53
-    crossed: float = 1.29  # a cluster that shares both operands waits for more of its blocks
+    merged: float = 2.65
+    crossed: float = 1.24  # a cluster that shares both operands waits for more of its blocks
     # A row of tokens costs L2 this many of weights, and half as many if `a` has so few bytes.
-    tokens: float = 0.635
-    few_bytes: float = 573000.0
+    tokens: float = 0.597
+    few_bytes: float = 646000.0
     # And this much more if blocks outside clusters drift apart, and L2 cannot keep `a` for them.
-    drift: float = 0.286
+    drift: float = 0.343
 
 
 COSTS = Costs()
@@ -81,6 +84,7 @@ class Load(NamedTuple):
     rows: Any
     fetched_weights: Any
     fetched_tokens: Any
+    straddling: Any
     #: Clusters that read the same weights.
     down: Any
     #: Slabs in a stage, and in flight.
@@ -104,6 +108,7 @@ class Load(NamedTuple):
     is_activated: Any
     token_bytes: Any
     weight_bytes: Any
+    result_bytes: Any
     partial_sums: Any
 
 
@@ -126,6 +131,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
     # A last span may be short, which evens out over several waves.
     terms = np.where(waves > 1, product.k / spans, np.minimum(span, product.k))
     by_tma = work.writes_by_tma(tiling) & (spans == 1)
+    pitch = product.n if work.transposed else product.k
     load = Load(
         waves=waves,
         share=np.maximum(tiles / slots, 1),
@@ -137,6 +143,8 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         rows=weights + tiling.tokens,
         fetched_weights=weights / tiling.down,
         fetched_tokens=tiling.tokens / tiling.across,
+        straddling=weights / tiling.down * _straddle(pitch)
+        + tiling.tokens / tiling.across * _straddle(product.k),
         down=down,
         slabs=tiling.slabs,
         in_flight=tiling.slabs * (tiling.stages(card, tiling.ring_offset(by_tma), np.minimum) - 1),
@@ -158,6 +166,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         is_activated=bool(product.activation or work.up) and not work.is_swiglu,
         token_bytes=2.0 * all_rows * product.k,
         weight_bytes=2.0 * matrices * work.matrices * product.n * product.k,
+        result_bytes=2.0 * all_rows * product.n,
         partial_sums=float(all_rows * product.n) * spans * (spans > 1),
     )
     if not work.goes_across:
@@ -174,7 +183,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
 
 def time_of(load: Load, costs: Costs) -> Any:
     main = load.depth * _slab(load, costs) + costs.fold * load.folds
-    per_sum = costs.write + costs.activation * load.is_activated
+    per_sum = np.where(load.is_by_tma, costs.handed, costs.write) + costs.activation * load.is_activated
     per_sum = per_sum + costs.scatter * (load.partial_sums > 0) + costs.swapped * load.is_swapped
     per_sum = per_sum + costs.ragged * load.is_ragged
     sums = load.pieces * PIECE * load.tokens
@@ -191,7 +200,7 @@ def time_of(load: Load, costs: Costs) -> Any:
         + costs.consumer * load.consumers
         + costs.first_stage * load.rows * load.slabs
         + costs.cluster * load.is_clustered
-        + _overlapped(3, (waves - 1) * tile + main, dram)
+        + _overlapped(3, (waves - 1) * tile + main, dram, costs.stored * load.result_bytes)
         + epilogue
         + costs.reduce * (load.partial_sums > 0)
         + costs.partial * load.partial_sums
@@ -214,9 +223,15 @@ def _slab(load: Load, costs: Costs) -> Any:
         costs.operands * load.pieces * (PIECE + load.tokens) * lone,
         costs.chain + costs.stage / load.slabs,
         costs.port * load.rows * lone,
+        costs.straddling * load.straddling,
         costs.l2 * from_l2 * np.where(load.is_crossed, costs.crossed, 1),
         costs.latency * np.where(load.is_grouped, costs.grouped, 1) / load.in_flight,
     )
+
+
+def _straddle(pitch: int) -> float:
+    """What a row costs TMA: most if it starts inside a sector, and half that inside a line."""
+    return 1.0 if pitch % 16 else 0.5 if pitch % SLAB_DEPTH else 0.0
 
 
 def _tiles_in_group(rows: float, spread: float, height: Any) -> Any:
