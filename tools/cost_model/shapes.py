@@ -52,6 +52,12 @@ def _deep(**kind: int) -> Shape:
     return Shape(_between(8, 768), _between(32, 768, 8), _between(4096, 32768, 8), **kind)
 
 
+def _gradient() -> Shape:
+    """Of a layer's weight, summed over a batch of tokens."""
+    m, n = (_between(512, 12288, 128) for _ in "mn")
+    return Shape(m, n, _between(512, 8192, 512), transposed=2)
+
+
 def shapes() -> list[Shape]:
     drawn = [
         *(_dense() for _ in range(130)),
@@ -67,6 +73,8 @@ def shapes() -> list[Shape]:
         *(_shallow() for _ in range(60)),
         *(_deep(transposed=index % 2) for index in range(40)),
         *(_with_many_rows() for _ in range(80)),
+        *(_large(transposed=index % 2) for index in range(24)),
+        *(_gradient() for _ in range(30)),
     ]
     layers = [Shape(m, n, k) for m in ROWS for n, k in LAYERS]
     return [each for each in layers + drawn if accepts(each.work(), H100)]

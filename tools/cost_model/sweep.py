@@ -2,12 +2,13 @@
 
     python tools/cost_model/sweep.py [FILE]
 
-It needs an H100 and about a minute. As in the benchmark's model timer, a torch kernel writes the
+It needs an H100 and about two minutes. As in the benchmark's model timer, a torch kernel writes the
 input before each product of a replayed graph, and the weights never come from L2.
 """
 
 import collections
 import ctypes
+import random
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -82,9 +83,10 @@ class Timer:
 
         return run
 
-    def nanoseconds(self, shape: Shape, product: Product, offsets: torch.Tensor) -> float:
-        time, size = rough_microseconds(shape), (shape.groups or 1) * shape.n * shape.k
-        calls, replays = (12, 5) if time < 40 else (6, 3) if time < 150 else (2, 1)
+    def capture(
+        self, shape: Shape, product: Product, offsets: torch.Tensor, calls: int
+    ) -> torch.cuda.CUDAGraph:
+        size = (shape.groups or 1) * shape.n * shape.k
         source, a = self.pool[: shape.m * shape.k], self.a[: shape.m * shape.k]
         tensors = {"a": a, "out": self.out, "scratch": self.scratch, "offsets": offsets}
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
@@ -95,17 +97,22 @@ class Timer:
             b = self._weight(size)
             product({**addresses, "b": b, "gate": b, "up": self._weight(size * shape.gated)})
         graph.capture_end()
-        if replays > 1:
-            graph.replay()
-        events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(replays)]
-        for start, end in events:
-            spin(HEAD_START_CYCLES)
-            self.pool[: H100.l2_bytes].view(torch.float32).sum()  # Evicts the weights.
-            start.record()
-            graph.replay()
-            end.record()
+        return graph
+
+    def nanoseconds(self, graphs: list[torch.cuda.CUDAGraph], rounds: int) -> list[float]:
+        """The graphs take turns, so that the card's clock drifts alike for all."""
+        events = [[] for _ in graphs]
+        for _ in range(rounds):
+            for index in random.sample(range(len(graphs)), len(graphs)):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in "ab")
+                spin(HEAD_START_CYCLES)
+                self.pool[: H100.l2_bytes].view(torch.float32).sum()  # Evicts the weights.
+                start.record()
+                graphs[index].replay()
+                end.record()
+                events[index].append((start, end))
         self.stream.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events) * 1e6 / calls
+        return [statistics.median(a.elapsed_time(b) for a, b in each) * 1e6 for each in events]
 
     def _weight(self, size: int) -> int:
         start = self.next_weight if self.next_weight + size <= POOL else 0
@@ -120,10 +127,12 @@ class Timer:
 
     def sweep(self, shape: Shape, tilings: list[Tiling]) -> dict[Tiling, int]:
         work, offsets = shape.work(), self.offsets(shape)
-        alone = self.nanoseconds(shape, lambda addresses: None, offsets)
-        products = (self.product(launch.steps(work, x, H100, Scratch())) for x in tilings)
-        times = (round(self.nanoseconds(shape, each, offsets) - alone) for each in products)
-        return dict(zip(tilings, times, strict=True))
+        time = rough_microseconds(shape)
+        calls, rounds = (12, 5) if time < 40 else (4, 5) if time < 300 else (2, 3)
+        products = [self.product(launch.steps(work, x, H100, Scratch())) for x in tilings]
+        graphs = [self.capture(shape, x, offsets, calls) for x in (lambda _: None, *products)]
+        alone, *times = self.nanoseconds(graphs, rounds)
+        return {x: round((time - alone) / calls) for x, time in zip(tilings, times, strict=True)}
 
 
 def main(path: Path = PATH) -> None:

@@ -24,7 +24,8 @@ class Shape(NamedTuple):
     k: int
     groups: int = 0
     gated: int = 0
-    #: Whether the weights are contiguous along N, where a layer's are along K.
+    #: 1 if the weights are contiguous along N, where a layer's are along K. 2 if the tokens are
+    #: also contiguous along M, as in a weight's gradient.
     transposed: int = 0
     #: Whether GELU is applied.
     activated: int = 0
@@ -43,7 +44,7 @@ class Shape(NamedTuple):
         return work_of(
             problem.describe(
                 meta(self.m, self.n),
-                meta(self.m, self.k),
+                meta(self.k, self.m).T if self.transposed == 2 else meta(self.m, self.k),
                 b,
                 meta(self.groups).int() if self.groups else None,
                 up=b if self.gated else None,

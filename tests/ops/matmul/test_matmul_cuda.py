@@ -81,6 +81,8 @@ CASES = {
         f"whole chunks {layouts}": (BFLOAT, layouts, (), 1152, 1280, 832, "", 0)
         for layouts in ("nn", "nt", "tn", "tt")
     },
+    "a weight's gradient": (BFLOAT, "tn", (2,), 448, 1344, 1003, "bias", 0),
+    "a weight's gradient in chunks": (HALF, "tn", (), 320, 192, 4352, "gelu", 0),
     "transposed store": (HALF, "nn", (2,), 1001, 1208, 840, "silu", 0),
     "few rows": (BFLOAT, "nt", (), 5, 520, 4096, "", 0),
     "packed": (BFLOAT, "nn", (), 2050, 2501, 333, "", 0),

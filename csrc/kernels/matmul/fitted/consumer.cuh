@@ -78,6 +78,7 @@ class Consumer {
     // and so not spilled.
     const int rank = (threadIdx.x + ring_.stage) & ((1 << params_.cluster_shift) - 1);
     peer_ = ptx::in_block(ring_.shared, rank) - ring_.shared;
+    const int width = Shape::kGrouped ? tile.width() : params_.width;
     int slabs = Span(params_, tile).count;
     if constexpr (Shape::kFolds) {
       Sums part = {};
@@ -87,12 +88,12 @@ class Consumer {
       do {
         const int count = min(slabs, params_.chunk);
         slabs -= count;
-        multiply_any(part, tile.width(), count, other_follows && slabs == 0);
+        multiply_any(part, width, count, other_follows && slabs == 0);
 #pragma unroll
         for (int i = 0; i < Shape::kAccumulators; ++i) sums[i] = __fadd_rn(sums[i], part[i]);
       } while (slabs);
     } else {
-      multiply_any(sums, tile.width(), slabs, other_follows);
+      multiply_any(sums, width, slabs, other_follows);
     }
   }
 
@@ -103,8 +104,15 @@ class Consumer {
   __device__ __forceinline__ void multiply_any(Sums& sums, int width, int slabs, bool hands_over) {
     constexpr int kEdge = kMost - kStep;
     if constexpr (kLeast == kMost) {
-      params_.transposed ? multiply<kMost, true>(sums, slabs, hands_over)
-                         : multiply<kMost, false>(sums, slabs, hands_over);
+      if (params_.transposed == Transposed::kNeither) {
+        return multiply<kMost, false, false>(sums, slabs, hands_over);
+      }
+      if constexpr (kMost % kPiece == 0 && !Shape::kGrouped) {
+        if (params_.transposed == Transposed::kBoth) {
+          return multiply<kMost, true, true>(sums, slabs, hands_over);
+        }
+      }
+      multiply<kMost, true, false>(sums, slabs, hands_over);
     } else if constexpr (kEdge < kLeast) {
       multiply_any<kLeast, kMost, 8>(sums, width, slabs, hands_over);
     } else if (__builtin_expect(width > kEdge, false)) {
@@ -114,7 +122,7 @@ class Consumer {
     }
   }
 
-  template <int kWidth, bool kTransposed>
+  template <int kWidth, bool kTransposed, bool kTransposedTokens>
   __device__ __forceinline__ void multiply(Sums& sums, int slabs, bool hands_over) {
     uint32_t previous = 0, accumulates = 0;
 #pragma unroll 1
@@ -122,11 +130,11 @@ class Consumer {
       int count = min(slabs, params_.slabs);
       slabs -= count;
       uint64_t weights = ptx::matrix_descriptor(ring_.data() + weights_, kSlabBytes, 0);
-      uint64_t tokens = ptx::matrix_descriptor(ring_.data() + params_.tokens_offset, kSlabBytes, 0);
+      uint64_t tokens = ptx::matrix_descriptor(ring_.data() + params_.tokens_offset, kSlabBytes, kTransposedTokens ? params_.tokens_piece_bytes : 0);
       ring_.wait_until_full();
 #pragma unroll 1
       do {
-        start_slab<kWidth, kTransposed>(sums, weights, tokens, accumulates);
+        start_slab<kWidth, kTransposed, kTransposedTokens>(sums, weights, tokens, accumulates);
         weights = ptx::advanced(weights, params_.weights_slab_bytes);
         tokens = ptx::advanced(tokens, params_.tokens_slab_bytes);
         accumulates = 1;
@@ -145,7 +153,7 @@ class Consumer {
 
   // Four instructions cover a slab. Each moves 32 bytes along a row, or 16 rows if transposed.
   // A piece of fewer than 64 weights is followed by other data, whose sums are never written.
-  template <int kWidth, bool kTransposed>
+  template <int kWidth, bool kTransposed, bool kTransposedTokens>
   __device__ __forceinline__ void start_slab(Sums& sums, uint64_t weights, uint64_t tokens,
                                              uint32_t accumulates) const {
     ptx::wgmma_begin();
@@ -154,10 +162,10 @@ class Consumer {
 #pragma unroll
       for (int piece = 0; piece < Shape::kStack; ++piece) {
         const uint64_t first = ptx::advanced(weights, piece * params_.piece_bytes);
-        ptx::wgmma<typename Shape::Format::Element, kTransposed, false>(
+        ptx::wgmma<typename Shape::Format::Element, kTransposed, kTransposedTokens>(
             reinterpret_cast<float (&)[kWidth / 2]>(sums[piece * Shape::kPerPiece]),
             ptx::advanced(first, k * (kTransposed ? 16 * kSlabBytes : 32)),
-            ptx::advanced(tokens, 32 * k), k > 0 ? 1 : accumulates);
+            ptx::advanced(tokens, k * (kTransposedTokens ? 16 * kSlabBytes : 32)), k > 0 ? 1 : accumulates);
       }
     }
     ptx::wgmma_commit();

@@ -39,12 +39,14 @@ Params read_params(const Settings& settings) {
   PMPP_READ(ring_offset), PMPP_READ(readers), PMPP_READ(down_shift), PMPP_READ(cluster_shift);
   PMPP_READ(m), PMPP_READ(n), PMPP_READ(tokens), PMPP_READ(columns), PMPP_READ(slabs);
   PMPP_READ(depth), PMPP_READ(span), PMPP_READ(ping_pong), PMPP_READ(piece), PMPP_READ(gated);
-  PMPP_READ(keeps_sums), PMPP_READ(chunk), PMPP_READ(transposed), PMPP_READ(piece_bytes),
+  PMPP_READ(keeps_sums), PMPP_READ(chunk), PMPP_READ(tokens_piece_bytes), PMPP_READ(piece_bytes),
       PMPP_READ(consumer_bytes);
   PMPP_READ(weights_slab_bytes), PMPP_READ(tokens_offset), PMPP_READ(tokens_slab_bytes);
   PMPP_READ(last_row), PMPP_READ(last_column), PMPP_READ(is_swiglu);
   PMPP_READ(groups), PMPP_READ(table_offset), PMPP_READ(offsets_stride);
 #undef PMPP_READ
+  params.transposed = static_cast<Transposed>(settings.integer("transposed"));
+  params.width = std::min(params.tokens, (params.m + 7) & ~7);
   params.order = read_order(settings);
   params.height = Divider(params.tokens << params.down_shift);
   for (int i = 0; i < kWarpgroup / 32; ++i) params.feeds[i] = read_feed(settings, i);

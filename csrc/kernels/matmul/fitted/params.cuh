@@ -34,6 +34,9 @@ struct Shape {
   using Sums = float[kAccumulators];
 };
 
+// The operands whose lines run along N or M, and not along K. Such tokens come in whole pieces.
+enum class Transposed { kNeither, kWeights, kBoth };
+
 // A distance in a tensor map's first three coordinates.
 struct Move {
   int fast, slow, chunk;
@@ -97,12 +100,14 @@ struct Params {
 
   int ping_pong;   // two consumers take turns at tiles, and do not halve each
   int piece;       // weights in a piece
+  int width;  // tokens that a dense product's tiles multiply
   int gated;       // the second piece of each stack comes from the third map
   int keeps_sums;  // and both products are written too
   int chunk;       // slabs that are summed from zero
   // How the tensor cores find their operands in a stage, which begins with the weights.
-  int transposed;  // the weights' rows run along N
+  Transposed transposed;
   int piece_bytes, consumer_bytes, weights_slab_bytes, tokens_offset, tokens_slab_bytes;
+  int tokens_piece_bytes;  // if they are transposed
   int is_plain;   // staged, with neither an activation nor a gate
   int is_swiglu;  // staged and gated by SiLU, with no bias and no kept sums
   Activation activation;

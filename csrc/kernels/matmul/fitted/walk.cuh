@@ -12,7 +12,7 @@ struct Tile {
   int inner, outer;  // a group is an inner batch index
   bool is_alone;     // no tile above or below it reads the same weights
 
-  // Tokens that it loads and multiplies.
+  // Tokens that it multiplies, if it is a group's.
   __device__ __forceinline__ int width() const { return max((rows + 7) & ~7, 8); }
 
   // The same tile, which the compiler then knows to be the same across the warp.

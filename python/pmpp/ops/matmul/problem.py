@@ -13,7 +13,7 @@ _TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 RADIX = 32
 #: The bytes of a row of `a` in one chunk, for N up to each width. Short chunks spread a thin
 #: product over the card, and these keep its partial sums smaller than its operands.
-_CHUNK_BYTES = ((32, 1 << 10), (128, 2 << 10), (256, 4 << 10), (768, 8 << 10))
+_CHUNK_BYTES = ((32, 1 << 10), (128, 2 << 10), (384, 4 << 10), (768, 8 << 10))
 #: Tensor cores truncate as they add. Over this many bytes one accumulator drifts by 5e-4, and
 #: over the fewer that N up to 256 is held to, by 7e-5.
 _LONGEST_BYTES = 256 << 10

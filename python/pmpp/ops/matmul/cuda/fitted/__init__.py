@@ -1,11 +1,10 @@
-"""The family of wgmma kernels whose tiles fit any M, for 16-bit operands."""
+"""The family of wgmma kernels whose tiles fit any M, for 16-bit operands read in place."""
 
 from pmpp.ops.matmul.cuda.family import Family
 from pmpp.ops.matmul.cuda.fitted.choice import accepts, candidates
 from pmpp.ops.matmul.cuda.fitted.launch import steps
 from pmpp.ops.matmul.cuda.fitted.tiling import Tiling
 from pmpp.ops.matmul.cuda.fitted.work import Work
-from pmpp.ops.matmul.cuda.packing import packed
 
 FAMILY = Family(
     Tiling,
@@ -13,5 +12,4 @@ FAMILY = Family(
     lambda product, card: candidates(Work(product), card),
     None,
     lambda product, tiling, card, scratch: steps(Work(product), tiling, card, scratch),
-    lambda product, card, scratch: packed(product, scratch, by_tma=True),
 )

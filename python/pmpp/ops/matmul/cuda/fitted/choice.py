@@ -16,8 +16,6 @@ from pmpp.ops.matmul.cuda.product import Product
 
 #: More rows than this of a result that is not whole vectors are too slow to write one by one.
 MAX_SCATTERED_ROWS = 128
-#: With more rows than this, a sum of several chunks has enough tiles for any family.
-MAX_DEEP_ROWS = 768
 #: Fewer rows than this fit the steps of 64 too badly to be worth the comparison.
 FEWEST_SWAPPED_ROWS = 112
 
@@ -28,26 +26,22 @@ def accepts(work: Work, card: Card) -> bool:
         return False
     if (product.bias and product.bias.row) or (product.keeps_sums and not work.up):
         return False
-    if not (work.groups or work.up) and _is_bound_by_its_epilogue(product, card):
+    if not (work.groups or work.up) and _is_bound_by_its_activation(product, card):
         return False
-    # Its sums go through scratch anyway, and fitting its few tiles to the card repays packing `b`.
-    is_deep = work.takes_spans and product.k > product.chunk and product.m <= MAX_DEEP_ROWS
     may_scatter = not (work.groups or product.keeps_sums)
     return (
-        (work.writes_vectors or is_deep or (may_scatter and product.m <= MAX_SCATTERED_ROWS))
-        and product.a.has_aligned_rows(product.k, VECTOR_BYTES)
-        and (is_deep or not needs_packing(product, card))
+        (work.writes_vectors or (may_scatter and product.m <= MAX_SCATTERED_ROWS))
+        and (product.a.has_aligned_rows(product.k, VECTOR_BYTES) or work.has_transposed_tokens)
+        and not needs_packing(product, card)
         and (not work.up or work.up[1:] == product.b[1:])
         and bool(space.blocks_for(work))
     )
 
 
-def _is_bound_by_its_epilogue(product: Product, card: Card) -> bool:
+def _is_bound_by_its_activation(product: Product, card: Card) -> bool:
     """The `hopper` family hides more of that behind the next tile's products."""
     sums = product.count * product.m * product.n // card.multiprocessors
-    if product.activation:
-        return product.m >= 256 and product.k <= 4096 and sums > 128 * 192
-    return product.k <= 128 and sums > 8 * 128 * 256
+    return bool(product.activation) and product.m >= 256 and product.k <= 4096 and sums > 128 * 192
 
 
 def ranked(work: Work, card: Card, costs: cost.Costs = cost.COSTS) -> Iterator[Tiling]:

@@ -15,52 +15,53 @@ class Costs(NamedTuple):
     """Nanoseconds on an H100."""
 
     # For one slab of K. These limits overlap, so about the largest counts.
-    mma: float = 1.12  # for each token and piece
-    operands: float = 0.585  # for each row that the tensor cores read from shared memory
-    chain: float = 42.3  # a lone consumer's instructions wait for each other
-    stage: float = 79.4  # and so do its barriers, which a stage's slabs share
-    port: float = 0.708  # for each row that enters a block
-    straddling: float = 1.6  # for each that it fetches itself from an odd address
-    l2: float = 0.0165  # for each row that the whole card fetches
-    latency: float = 950.0  # over the slabs in flight
+    mma: float = 1.17  # for each token and piece
+    operands: float = 0.596  # for each row that the tensor cores read from shared memory
+    chain: float = 45.0  # a lone consumer's instructions wait for each other
+    stage: float = 80.6  # and so do its barriers, which a stage's slabs share
+    port: float = 0.667  # for each row that enters a block
+    straddling: float = 1.82  # for each that it fetches itself from an odd address
+    l2: float = 0.0168  # for each row that the whole card fetches
+    latency: float = 988.0  # over the slabs in flight
     # A busy card is at its power limit, so every row that it moves slows the clock.
-    power: float = 0.00204
+    power: float = 0.00164
     # For each chunk that a block adds up itself.
-    fold: float = 132.0
+    fold: float = 111.0
     # For a tile's epilogue, for each of its rounds, and then for each of its sums.
-    epilogue: float = 531.0
-    round: float = 29.9
-    write: float = 0.0467
-    handed: float = 0.0361  # in place of `write`, if TMA does it
-    activation: float = 0.14
-    scatter: float = 0.082  # partial sums are written one by one
-    ragged: float = 0.0108  # a piece that ends inside a sector of the result
-    swapped: float = 0.0173  # a swapped tile is written in short lines
+    epilogue: float = 546.0
+    round: float = 24.5
+    write: float = 0.0487
+    handed: float = 0.036  # in place of `write`, if TMA does it
+    activation: float = 0.152
+    scatter: float = 0.123  # partial sums are written one by one
+    ragged: float = 0.00732  # a piece that ends inside a sector of the result
+    swapped: float = 0.0118  # a swapped tile is written in short lines
     # For the launch.
-    start: float = 1210.0
-    block: float = 2.36
-    consumer: float = 152.0
-    first_stage: float = 0.784  # for each of its rows
-    cluster: float = 149.0
-    dram: float = 0.000308  # for each byte
-    stored: float = 0.000187  # for each byte of the result, which L2 takes while tiles are summed
-    reduce: float = 1800.0
-    partial: float = 0.00365  # for each partial sum
+    start: float = 1150.0
+    block: float = 2.17
+    consumer: float = 182.0
+    first_stage: float = 0.747  # for each of its rows
+    cluster: float = 152.0
+    dram: float = 0.00031  # for each byte
+    stored: float = 0.000234  # for each byte of the result, which L2 takes while tiles are summed
+    reduce: float = 1890.0
+    partial: float = 0.00286  # for each partial sum
     # Factors.
-    idle: float = 0.82  # an idle block in the last wave lends its power to the others
-    stacked: float = 1.17  # the epilogue of two pieces is longer than its rounds account for
-    lone: float = 1.15  # a lone consumer is slower to read operands, free stages and write
-    grouped: float = 1.3  # every tile of a group waits for DRAM
-    short_reads: float = 0.0557  # DRAM is slower by this over the slabs in a stage
-    evicted_first: float = 0.947  # weights that L2 drops first leave it to the rest
+    idle: float = 0.861  # an idle block in the last wave lends its power to the others
+    unhidden: float = 0.229  # of its own stores' time, a consumer takes this from the other's turn
+    stacked: float = 1.15  # the epilogue of two pieces is longer than its rounds account for
+    lone: float = 1.2  # a lone consumer is slower to read operands, free stages and write
+    grouped: float = 1.26  # every tile of a group waits for DRAM
+    short_reads: float = 0.0928  # DRAM is slower by this over the slabs in a stage
+    evicted_first: float = 0.957  # weights that L2 drops first leave it to the rest
     # L2 serves neighbours' equal requests for weights as one.
-    merged: float = 2.65
-    crossed: float = 1.24  # a cluster that shares both operands waits for more of its blocks
+    merged: float = 2.7
+    crossed: float = 1.25  # a cluster that shares both operands waits for more of its blocks
     # A row of tokens costs L2 this many of weights, and half as many if `a` has so few bytes.
-    tokens: float = 0.597
-    few_bytes: float = 646000.0
+    tokens: float = 0.592
+    few_bytes: float = 457000.0
     # And this much more if blocks outside clusters drift apart, and L2 cannot keep `a` for them.
-    drift: float = 0.343
+    drift: float = 0.348
 
 
 COSTS = Costs()
@@ -130,8 +131,9 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
     waves = np.ceil(tiles / slots)
     # A last span may be short, which evens out over several waves.
     terms = np.where(waves > 1, product.k / spans, np.minimum(span, product.k))
-    by_tma = work.writes_by_tma(tiling) & (spans == 1)
+    by_tma = work.writes_by_tma(tiling, card) & (spans == 1)
     pitch = product.n if work.transposed else product.k
+    token_pitch = product.m if work.has_transposed_tokens else product.k
     load = Load(
         waves=waves,
         share=np.maximum(tiles / slots, 1),
@@ -144,7 +146,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         fetched_weights=weights / tiling.down,
         fetched_tokens=tiling.tokens / tiling.across,
         straddling=weights / tiling.down * _straddle(pitch)
-        + tiling.tokens / tiling.across * _straddle(product.k),
+        + tiling.tokens / tiling.across * _straddle(token_pitch),
         down=down,
         slabs=tiling.slabs,
         in_flight=tiling.slabs * (tiling.stages(card, tiling.ring_offset(by_tma), np.minimum) - 1),
@@ -192,7 +194,9 @@ def time_of(load: Load, costs: Costs) -> Any:
     epilogue = epilogue * np.where(load.consumers == 1, costs.lone, 1)
     weight_bytes = load.weight_bytes * np.where(load.is_evicted_first, costs.evicted_first, 1)
     dram = costs.dram * (load.token_bytes + weight_bytes * (1 + costs.short_reads / load.slabs))
-    tile = np.where(load.is_ping_pong, _overlapped(3, main, epilogue), main + epilogue)
+    stores = np.where(load.is_by_tma, 0, per_sum * sums)
+    in_turns = _overlapped(3, main, epilogue) + costs.unhidden * stores
+    tile = np.where(load.is_ping_pong, in_turns, main + epilogue)
     waves = load.share + costs.idle * (load.waves - load.share)
     return (
         costs.start

@@ -47,7 +47,7 @@ def _step(work: Work, tiling: Tiling, card: Card, span: int | None) -> Step:
     else:
         batch, tiles = product.batch, down * across * product.count
     depth = ceil_div(product.k, SLAB_DEPTH)
-    by_tma = work.writes_by_tma(tiling)
+    by_tma = work.writes_by_tma(tiling, card)
     ring_offset = tiling.ring_offset(by_tma)
     stages = tiling.stages(card, ring_offset + tiling.tail_bytes(work.groups))
     clusters = max(tiling.slots(card), 1)
@@ -97,9 +97,7 @@ def _step(work: Work, tiling: Tiling, card: Card, span: int | None) -> Step:
         "groups": work.groups,
         "table_offset": table,
         "offsets_stride": work.offsets_stride or 0,
-        "a_map": _layout(
-            product.a, product, _along_k(product.a, product.m, tiling.tokens, work, tiling)[0]
-        ),
+        "a_map": _layout(product.a, product, _tokens(work, tiling)[0]),
         "b_map": _layout(product.b, product, _weights(product.b, work, tiling)[0]),
         "up_map": _layout(work.up, product, _weights(work.up, work, tiling)[0]) if work.up else (),
         "out_map": _result(product, ROUND_TOKENS) if by_tma else (),
@@ -138,12 +136,13 @@ def _operands(work: Work, tiling: Tiling) -> dict[str, int]:
     piece = slab * tiling.slabs if work.transposed else slab
     weights = tiling.pieces * slab * tiling.slabs
     return {
-        "transposed": work.transposed,
+        "transposed": 2 if work.has_transposed_tokens else int(work.transposed),
         "piece_bytes": piece if work.up is None else weights // 2,
         "consumer_bytes": piece * tiling.stack // work.matrices,
         "weights_slab_bytes": slab if work.transposed else slab * tiling.pieces // work.matrices,
         "tokens_offset": weights,
-        "tokens_slab_bytes": tiling.tokens * SLAB_BYTES,
+        "tokens_slab_bytes": slab if work.has_transposed_tokens else tiling.tokens * SLAB_BYTES,
+        "tokens_piece_bytes": piece,
     }
 
 
@@ -156,10 +155,22 @@ def _along_k(view: View, rows: int, loaded: int, work: Work, tiling: Tiling) -> 
 
 
 def _weights(view: View, work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
-    n, k, pieces = work.product.n, work.product.k, tiling.pieces // work.matrices
-    if not work.transposed:
-        return _along_k(view, n, pieces * tiling.piece, work, tiling)
-    depth = SLAB_DEPTH * tiling.slabs
+    n, pieces = work.product.n, tiling.pieces // work.matrices
+    if work.transposed:
+        return _across_k(view, n, pieces, work, tiling)
+    return _along_k(view, n, pieces * tiling.piece, work, tiling)
+
+
+def _tokens(work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
+    a, m = work.product.a, work.product.m
+    if work.has_transposed_tokens:
+        return _across_k(a, m, tiling.tokens // PIECE, work, tiling)
+    return _along_k(a, m, tiling.tokens, work, tiling)
+
+
+def _across_k(view: View, n: int, pieces: int, work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
+    """For an operand that is contiguous along its `n` rows."""
+    k, depth = work.product.k, SLAB_DEPTH * tiling.slabs
     if pieces == 1 or n % PIECE:
         return ((n, k, 1), (view.column, 0), (PIECE, depth, 1)), (0, 1, 0, 0, 0, SLAB_DEPTH, 0)
     counted = (PIECE, k, n // PIECE), (view.column, SLAB_BYTES), (PIECE, depth, pieces)
@@ -195,6 +206,6 @@ def _feeds(work: Work, tiling: Tiling, evicts_first: bool) -> Iterator[tuple[int
             place = (index, offset, size, False, number * PIECE)
             yield (*place, *moves, *tail(view, tiling.down, 1), evicts_first)
             offset += size
-    _, moves = _along_k(product.a, product.m, tiling.tokens, work, tiling)
+    _, moves = _tokens(work, tiling)
     size = tiling.stage_bytes - offset
     yield (0, offset, size, True, 0, *moves, *tail(product.a, tiling.across, tiling.down), False)

@@ -97,6 +97,7 @@ def _widths(work: Work) -> tuple[int, ...]:
         most = min(rows + 4 * spread, m)
         return tuple(each for each in widths if min(rows, 256) / 4 <= each < most + STEP)
     step = 2 * STEP if work.is_swapped else STEP  # Its lines of the result are then whole sectors.
+    step = PIECE if work.has_transposed_tokens else step
     widths = range(step, widths.stop, step)
     return tuple(x for x in widths if x == step or ceil_div(m, x - step) > ceil_div(m, x))
 

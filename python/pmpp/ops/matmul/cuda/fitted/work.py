@@ -15,6 +15,8 @@ from pmpp.ops.matmul.problem import batch_class
 SKEW = 0.2
 #: With fewer tokens in a tile, the wait for TMA's last store costs more than TMA saves.
 FEWEST_TMA_TOKENS = 64
+#: TMA's larger buffers are not worth leaving fewer stages than these.
+FEWEST_STAGES = 4
 
 
 class Work(NamedTuple):
@@ -39,6 +41,16 @@ class Work(NamedTuple):
         return is_transposed(self.product.b, self.product.k)
 
     @property
+    def has_transposed_tokens(self) -> bool:
+        """As in a weight's gradient. They are served in whole pieces, beside such weights."""
+        product = self.product
+        return (
+            is_transposed(product.a, product.k)
+            and self.transposed
+            and not (self.groups or self.up or product.m % PIECE or product.n % PIECE)
+        )
+
+    @property
     def matrices(self) -> int:
         """Of weights."""
         return 1 if self.up is None else 2
@@ -48,10 +60,12 @@ class Work(NamedTuple):
         called = self.product.transposed() if self.is_swapped else self.product
         return called.out.itemsize == 2 and called.out.has_whole_vectors(called.n)
 
-    def writes_by_tma(self, tiling: Tiling) -> Any:
+    def writes_by_tma(self, tiling: Tiling, card: Card) -> Any:
         is_plain = not (self.groups or self.up or self.product.activation or self.is_swapped)
         is_large = (tiling.tokens >= FEWEST_TMA_TOKENS) & (tiling.piece == PIECE)
-        return (is_plain and self.writes_vectors) & is_large
+        stages = [(card.shared_memory - tiling.ring_offset(each)) // tiling.stage_bytes for each in (False, True)]
+        has_room = (stages[1] == stages[0]) | (stages[1] >= FEWEST_STAGES)
+        return (is_plain and self.writes_vectors) & is_large & has_room
 
     @property
     def can_swap(self) -> bool:
