@@ -228,7 +228,9 @@ FAMILIES = {
         "matmul/strip.cuh",
         "matmul::strip",
         {
-            f"matmul_strip_{form}_{tile[0]}x{tile[1]}": "prepare<{}, {}, {}>".format(_FORMATS[form][0], *tile)
+            f"matmul_strip_{form}_{tile[0]}x{tile[1]}": "prepare<{}, {}, {}>".format(
+                _FORMATS[form][0], *tile
+            )
             for form in (*_SIXTEEN_BIT, "pieces")
             for tile in strip_tiles(form)
         },

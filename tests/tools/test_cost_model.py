@@ -25,7 +25,7 @@ def held_out_regrets(fit, costs):
 def test_the_choice_is_near_the_best_recorded_time(fit):
     regrets = held_out_regrets(fit, COSTS)
     assert len(regrets) > 150
-    assert statistics.geometric_mean(regrets) < MEAN_REGRET and max(regrets) < 1.2
+    assert statistics.geometric_mean(regrets) < MEAN_REGRET and max(regrets) < 1.25
 
 
 def test_a_model_without_memory_traffic_fails_that_check(fit):

@@ -269,7 +269,9 @@ def _odd_matmul(card):
         yield _matmul("cuda", form, "strip", scene, sizes, card, tiling)
     chunked = Scene("ntn", "bias relu", lambda *given: given)
     for chunks in 33, 1025, 8193:
-        yield _matmul("cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, tiny.Tiling())
+        yield _matmul(
+            "cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, tiny.Tiling()
+        )
     if card.arch == 90:
         wide = [("ptn", (70, 11, 1100)), ("top", (72, 35, 1100))]
         wide += [("otn", (5, 130, 1100)), ("nnn", (37, 132, 1100)), ("tnn", (3, 132, 1101))]

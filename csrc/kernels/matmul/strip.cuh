@@ -1,8 +1,8 @@
 // The matmul for few columns, or for few rows as its transpose, which reads operands in place.
 //
-// A block has 8 or 16 rows. Its warps take K's slabs in rounds, straight from global memory. In fp32 each
-// multiplies its own, and their parts meet in shared memory to be added in K's order. A 16-bit sum
-// has one accumulator, so there the operands meet, and the first warp multiplies them.
+// A block has 8 or 16 rows. Its warps take K's slabs in rounds, straight from global memory. In
+// fp32 each multiplies its own, and their parts meet in shared memory to be added in K's order. A
+// 16-bit sum has one accumulator, so there the operands meet, and the first warp multiplies them.
 #pragma once
 
 #include "../ptx/overlap.cuh"
@@ -161,7 +161,8 @@ class PlainSums {
     for (int index = 0; index < (terms + 15) / 16; ++index) {
       uint2 pairs[kPairs];
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) pairs[i] = slabs[index / kSteps][index % kSteps][i][threadIdx.x];
+      for (int i = 0; i < kPairs; ++i)
+        pairs[i] = slabs[index / kSteps][index % kSteps][i][threadIdx.x];
       const auto step = bit_cast<Step>(pairs);
 #pragma unroll
       for (int i = 0; i < kEights; ++i) add_step<Format>(blocks_[i], step.a, step.b[i]);
@@ -178,12 +179,14 @@ class PlainSums {
 };
 
 template <typename Format, int kHeight, int kWidth>
-using Sums = std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>, PiecesSums<kHeight / 8, kWidth / 8>>;
+using Sums = std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>,
+                                PiecesSums<kHeight / 8, kWidth / 8>>;
 
 template <typename Format, int kHeight, int kWidth, bool kPairedA, bool kPairedB>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) char shared[];
-  const auto slabs = reinterpret_cast<typename Sums<Format, kHeight, kWidth>::Shared*>(shared);  // by warp
+  const auto slabs =
+      reinterpret_cast<typename Sums<Format, kHeight, kWidth>::Shared*>(shared);  // by warp
   ptx::let_next_kernel_start();
   const Epilogue& epilogue = params.epilogue;
   const int round = blockDim.x / 32 * kDepth, own = threadIdx.x / 32 * kDepth;
@@ -191,8 +194,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   uint32_t outer = tile.outer;
   const int k = params.spans.take(outer) * params.span, lead = own + threadIdx.x % 4 * 2;
   const int terms = min(params.k - k, params.span);
-  Lines<Format, kHeight / 8, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
-  Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)}, epilogue.n);
+  Lines<Format, kHeight / 8, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)},
+                                         epilogue.m);
+  Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)},
+                                        epilogue.n);
   int left = terms - lead;
   ptx::wait_for_earlier_kernels();
 
@@ -209,7 +214,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
       uint32_t rows[kHeight / 8][Format::kPlanes][2];
       a.get(rows, step), b.get(operands.b, step);
       // The next round's, into the registers just freed.
-      if (done + round < terms) a.load(step, left), b.load(step, left);
+      // The test costs registers, which the widest tile of pieces lacks.
+      constexpr bool kTests = Format::kNarrow || kWidth == 8;
+      if (!kTests || done + round < terms) a.load(step, left), b.load(step, left);
       stack(operands.a, rows[0], rows[kHeight / 8 - 1]);
       sums.take(params, slabs, step, operands);
     }

@@ -100,7 +100,9 @@ def _sharing_sectors(axes: tuple[Axis, ...], itemsize: int) -> tuple[Axis, ...]:
 
     def place(axis: Axis) -> int:
         distance = axis.strides[1] * itemsize
-        return distance if 0 < distance < SECTOR_BYTES and axis.size <= _SHORT_AXIS else SECTOR_BYTES
+        return (
+            distance if 0 < distance < SECTOR_BYTES and axis.size <= _SHORT_AXIS else SECTOR_BYTES
+        )
 
     return (axes[0], *sorted(axes[1:], key=place))
 

@@ -62,7 +62,7 @@ def accepts(product: Product, card: Card) -> bool:
     if not (HEIGHT <= tall.m < MAX_EXTENT // 2 and DEPTH <= k < MAX_EXTENT // 2):
         return False
     is_small = rows <= FEW_ROWS and tall.n > STRIP_COLUMNS
-    if is_small and k > product.chunk and FEW_COLUMNS < columns and rows * columns <= FEW_SUMS:
+    if is_small and k > product.chunk and columns > FEW_COLUMNS and rows * columns <= FEW_SUMS:
         return True
     if tall.n > MOST_COLUMNS or rows < 4 * columns or not (is_small or _is_read_in_place(tall)):
         return False

@@ -61,7 +61,7 @@ class Costs(NamedTuple):
     tokens: float = 0.592
     few_bytes: float = 457000.0
     # And this much more if blocks outside clusters drift apart, and L2 cannot keep `a` for them.
-    drift: float = 0.348
+    drift: float = 0.347
 
 
 COSTS = Costs()
@@ -185,7 +185,9 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
 
 def time_of(load: Load, costs: Costs) -> Any:
     main = load.depth * _slab(load, costs) + costs.fold * load.folds
-    per_sum = np.where(load.is_by_tma, costs.handed, costs.write) + costs.activation * load.is_activated
+    per_sum = (
+        np.where(load.is_by_tma, costs.handed, costs.write) + costs.activation * load.is_activated
+    )
     per_sum = per_sum + costs.scatter * (load.partial_sums > 0) + costs.swapped * load.is_swapped
     per_sum = per_sum + costs.ragged * load.is_ragged
     sums = load.pieces * PIECE * load.tokens

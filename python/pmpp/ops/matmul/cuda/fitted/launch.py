@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
 from pmpp.core.plan import RESULTS, Buffer, Step
-from pmpp.ops.matmul.cuda.fitted.tiling import PIECE, ROUND_TOKENS, SLAB_BYTES, SLAB_DEPTH, STEP, Tiling
+from pmpp.ops.matmul.cuda.fitted.tiling import (
+    PIECE,
+    ROUND_TOKENS,
+    SLAB_BYTES,
+    SLAB_DEPTH,
+    STEP,
+    Tiling,
+)
 from pmpp.ops.matmul.cuda.fitted.work import Work
 from pmpp.ops.matmul.cuda.packing import Scratch
 from pmpp.ops.matmul.cuda.product import ACTIVATIONS, Product, View

@@ -27,6 +27,8 @@ BLOCKS = (
     Tiling(128, folds=True),
     Tiling(128, consumers=2, folds=True),
 )
+#: Past this K, what turns at one piece hide of the epilogue is less than they add in loads.
+MOST_LONE_DEPTH = 1024
 #: With more waves than this, a smaller tile is never worth the fuller last wave.
 FEW_WAVES = 3
 #: Over more multiply-adds than these on each multiprocessor, blocks outside clusters drift too far
@@ -43,6 +45,8 @@ def blocks_for(work: Work) -> tuple[Tiling, ...]:
             return False
         if block.folds:
             return product.chunk < product.k <= RADIX * product.chunk
+        if block.stack == 1 and block.ping_pong and product.k > MOST_LONE_DEPTH and not work.groups:
+            return False
         if block.stack == 2 and block.consumers == 1 and not work.up:  # Two consumers do better.
             return False
         return product.k <= product.chunk or (work.takes_spans and not block.ping_pong)

@@ -63,7 +63,10 @@ class Work(NamedTuple):
     def writes_by_tma(self, tiling: Tiling, card: Card) -> Any:
         is_plain = not (self.groups or self.up or self.product.activation or self.is_swapped)
         is_large = (tiling.tokens >= FEWEST_TMA_TOKENS) & (tiling.piece == PIECE)
-        stages = [(card.shared_memory - tiling.ring_offset(each)) // tiling.stage_bytes for each in (False, True)]
+        stages = [
+            (card.shared_memory - tiling.ring_offset(each)) // tiling.stage_bytes
+            for each in (False, True)
+        ]
         has_room = (stages[1] == stages[0]) | (stages[1] >= FEWEST_STAGES)
         return (is_plain and self.writes_vectors) & is_large & has_room
 
