@@ -73,15 +73,13 @@ GATHER_TILES = {
 }
 #: The columns that a warp of shallow.cuh holds.
 SHALLOW_WIDTHS = (8, 16, 32)
-#: The columns of a tile in strip.cuh.
-STRIP_WIDTHS = (8, 16)
-#: And those of a tile in narrow/.
+#: The columns of a tile in narrow/.
 NARROW_WIDTHS = (8, 16, 32)
 
 
-def strip_tiles(form: str) -> list[tuple[int, int]]:
-    """Cutting pieces takes most of a warp's time, which makes a lower tile worth having."""
-    return [(8, 8)] * (form == "pieces") + [(16, width) for width in STRIP_WIDTHS]
+def strip_tiles(form: str) -> tuple[tuple[int, int], ...]:
+    """Those of strip.cuh. Cutting pieces takes time and registers, so theirs are smaller."""
+    return ((16, 8), (8, 8)) if form == "pieces" else ((16, 8), (16, 16))
 
 
 def gather_shares(form: str, tile: tuple[int, int]) -> tuple[int, int, int]:

@@ -29,9 +29,8 @@ STACK = 32
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
     r"6reduce.*4foldI": 784,
-    # These spill at their cap on registers: heads of 256, and the widest tiles of thin fp32.
+    # These spill at their cap on registers: heads of 256, and the widest narrow tile of fp32.
     r"attention_kernel.*Li256E": 80,
-    r"5strip.*PiecesELi16ELi16E": 64,
     r"6narrow.*ShapeILi32E": 40,
 }
 

@@ -11,7 +11,7 @@ from support.matmul import BFLOAT, FLOAT, HALF
 
 from pmpp.core.geometry import ceil_div
 from pmpp.csrc.variants import GATHER_TILES, SHALLOW_WIDTHS
-from pmpp.ops.matmul.cuda import ampere, gather, hopper, narrow, shallow, strip, tiny
+from pmpp.ops.matmul.cuda import ampere, fitted, gather, hopper, narrow, shallow, strip, tiny
 from pmpp.ops.matmul.cuda.hopper.tiling import SHIFTED, TILINGS
 from pmpp.ops.matmul.cuda.packing import Scratch
 from pmpp.ops.matmul.cuda.product import products
@@ -280,6 +280,14 @@ def _odd_matmul(card):
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
             tiling = tiling._replace(folds=index % 3 > 0)
             yield _matmul("cuda", "pieces", "narrow", scene, sizes, few, tiling)
+        for layouts, sizes, tiling in [
+            ("ntn", (251, 200, 136), fitted.Tiling(104, consumers=2)),
+            ("nnn", (301, 264, 72), fitted.Tiling(152, stack=2, consumers=2, ping_pong=True)),
+            ("tnn", (320, 192, 200), fitted.Tiling(128, stack=2, consumers=2)),
+            ("tnn", (320, 192, 256), fitted.Tiling(192, slabs=2)),
+        ]:
+            scene = Scene(layouts, "bias", lambda *given: given, batch=(2,))
+            yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
         kept, shifted = chunked._replace(epilogue="relu keep"), chunked._replace(layouts="onn")
         folding = SHIFTED[0]._replace(folds=True)
         few = replace(card, multiprocessors=folding.blocks)

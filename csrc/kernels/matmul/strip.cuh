@@ -70,22 +70,19 @@ struct Operands {
   uint32_t a[Format::kPlanes][4], b[kEights][Format::kPlanes][2];
 };
 
-// A block's sums in fp32. Its warps share out the adding.
-template <int kDown, int kEights>
+// A block's sums in fp32, eight columns wide. Its warps share out the adding.
+template <int kDown>
 class PiecesSums {
   using Format = Float32Pieces;
-  static constexpr int kEach = 2 * kDown, kSums = kEach * kEights;
+  static constexpr int kSums = 2 * kDown;
 
  public:
   using Shared = float[kSums][3][32];
 
   __device__ __forceinline__ void take(const Params& params, Shared*, int,
-                                       const Operands<Format, kEights>& step) {
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      params.swapped ? add_step<Format, true>(blocks_[i], step.a, step.b[i])
-                     : add_step<Format>(blocks_[i], step.a, step.b[i]);
-    }
+                                       const Operands<Format, 1>& step) {
+    params.swapped ? add_step<Format, true>(block_, step.a, step.b[0])
+                   : add_step<Format>(block_, step.a, step.b[0]);
   }
 
   // Adds a round, of which this warp has taken its slab.
@@ -93,7 +90,7 @@ class PiecesSums {
     const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 3 * kSums; ++i) {
-      float& part = blocks_[i / 3 / kEach][i % 3][i / 3 % kEach];
+      float& part = block_[i % 3][i / 3];
       parts[warp][i / 3][i % 3][lane] = part, part = 0.f;
     }
     __syncthreads();
@@ -123,8 +120,8 @@ class PiecesSums {
     for (int i = threadIdx.x / 32; i < kSums; i += blockDim.x / 32) {
       const auto& state = states()[i];
       float value[] = {__fadd_rn(state[2][lane], Format::settled(state[0][lane], state[1][lane]))};
-      const Place place{tile.row + lane / 4 + i / 2 % kDown * 8,
-                        tile.column + i / kEach * 8 + lane % 4 * 2 + i % 2, tile.inner, tile.outer};
+      const Place place{tile.row + lane / 4 + i / 2 * 8, tile.column + lane % 4 * 2 + i % 2,
+                        tile.inner, tile.outer};
       if (epilogue.contains(place)) epilogue.finish_run<Format>(value, place);
     }
   }
@@ -135,7 +132,7 @@ class PiecesSums {
     return each;
   }
 
-  Block<Format> blocks_[kEights] = {};
+  Block<Format> block_ = {};
 };
 
 // A block's sums of 16-bit operands over at most one chunk, which its first warp holds.
@@ -179,8 +176,8 @@ class PlainSums {
 };
 
 template <typename Format, int kHeight, int kWidth>
-using Sums = std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>,
-                                PiecesSums<kHeight / 8, kWidth / 8>>;
+using Sums =
+    std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>, PiecesSums<kHeight / 8>>;
 
 template <typename Format, int kHeight, int kWidth, bool kPairedA, bool kPairedB>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
@@ -214,9 +211,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
       uint32_t rows[kHeight / 8][Format::kPlanes][2];
       a.get(rows, step), b.get(operands.b, step);
       // The next round's, into the registers just freed.
-      // The test costs registers, which the widest tile of pieces lacks.
-      constexpr bool kTests = Format::kNarrow || kWidth == 8;
-      if (!kTests || done + round < terms) a.load(step, left), b.load(step, left);
+      if (done + round < terms) a.load(step, left), b.load(step, left);
       stack(operands.a, rows[0], rows[kHeight / 8 - 1]);
       sums.take(params, slabs, step, operands);
     }

@@ -114,9 +114,10 @@ def test_a_chunk_is_split_only_on_request(card):
         ((1 << 18,), 3, 3, 3, HALF, "tiny"),
         ((), 1 << 22, 3, 3, FLOAT, "shallow"),
         ((), 4096, 2048, 16, FLOAT, "shallow"),
-        ((), 16, 1024, 4096, FLOAT, "strip"),
+        ((), 8, 1024, 4096, FLOAT, "strip"),
         ((), 40, 4097, 1001, FLOAT, "gather"),
-        ((), 5, 1001, 4096, BFLOAT, "gather"),
+        ((), 5, 501, 2048, BFLOAT, "strip"),
+        ((), 5, 4001, 4096, BFLOAT, "gather"),
     ],
 )
 def test_a_thin_product_is_one_launch_with_no_scratch(card, batch, m, n, k, dtype, family):

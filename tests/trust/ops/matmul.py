@@ -14,12 +14,14 @@ from trust.trial import Bounds, Trial, with_specials
 
 #: The most M, N and K of each kind of product, and its share of the cases on a GPU.
 _KINDS = {
-    "small": ((140, 140, 300), 52),
+    "small": ((140, 140, 300), 42),
     "medium": ((500, 500, 700), 18),
     "deep": ((80, 80, 8000), 9),
     "few rows": ((40, 2500, 1200), 8),
     "tiny": ((8, 8, 3000), 8),
     "large": ((900, 900, 500), 5),
+    "long": ((20, 12, 400_000), 3),
+    "round": ((10, 10, 1200), 7),
 }
 
 
@@ -30,10 +32,12 @@ def _draw(draws):
     m, n, k = map(draws.size, _KINDS[kind][0])
     if kind == "large":  # It fills the card. Rows in whole eights can be skewed, and not packed.
         m, n = 1024 + m + -m % draws.choice([1, 1024, 1024]), 1024 + n
+    if kind == "round":  # As in a weight's gradient, whose transposed operands need whole tiles.
+        m, n = 64 * m, 64 * n
     batch = draws.choices(
         [1, 2, 3], k=draws.choice([0, 0, 1, 2, 3] if kind in ("small", "tiny") else [0, 0, 1])
     )
-    batch = [] if kind == "large" else batch
+    batch = [] if kind in ("large", "long") else batch
     a_shape = [*draws.thinned(batch, 0.2), m, k] if draws.chance(0.95) else [k]
     b_shape = [*draws.thinned(batch, 0.2)[draws.choice([0, 0, 1, 3]) :], k, n]
     a, b = draws.input(a_shape, dtype), draws.input(b_shape if draws.chance(0.95) else [k], dtype)

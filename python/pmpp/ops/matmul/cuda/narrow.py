@@ -25,7 +25,7 @@ FEW_SUMS, FEW_COLUMNS = 1 << 17, 64
 #: The kernel cuts this many columns itself as fast as DRAM delivers the wide operand.
 MOST_UNCUT_COLUMNS = 4
 #: `strip` serves this many columns too. It needs one launch less, and its tiles are lower.
-STRIP_COLUMNS, FEWEST_BLOCKS = 16, 66
+STRIP_COLUMNS, FEWEST_BLOCKS = 8, 66
 
 
 class Tiling(NamedTuple):
@@ -66,8 +66,7 @@ def accepts(product: Product, card: Card) -> bool:
         return True
     if tall.n > MOST_COLUMNS or rows < 4 * columns or not (is_small or _is_read_in_place(tall)):
         return False
-    # `strip` loads an operand that is contiguous along its rows one element at a time.
-    if tall.n > STRIP_COLUMNS >> is_transposed(tall.a, k):
+    if tall.n > STRIP_COLUMNS:
         return rows * k >= 1 << 19
     spans = max(ceil_div(k, product.chunk), most_splits(product))
     return (

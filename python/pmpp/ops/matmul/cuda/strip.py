@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.csrc.variants import STRIP_WIDTHS, strip_tiles
+from pmpp.csrc.variants import strip_tiles
 from pmpp.ops.matmul.cuda.family import Family
 from pmpp.ops.matmul.cuda.packing import Scratch, needs_packing
 from pmpp.ops.matmul.cuda.product import Product
@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
     #: Whether a block adds up a whole group of chunks.
     folds: bool = False
     splits: int = 1
-    #: The most rows in a tile.
+    #: Of a tile.
     height: int = HEIGHT
 
     def span(self, product: Product) -> int:
@@ -32,22 +32,20 @@ class Tiling(NamedTuple):
 
 
 def accepts(product: Product, card: Card) -> bool:
-    short, long = sorted((product.m, product.n))
-    if product.form == "pieces":
-        # A small result has as much to cut in `b` as in `a`, and `gather` is faster.
-        return short <= (STRIP_WIDTHS[0] if long <= 2 * HEIGHT else STRIP_WIDTHS[-1])
-    if product.tf32 or product.keeps_sums or short > STRIP_WIDTHS[-1]:
-        return False
     tall, tile = _upright(product)
+    if product.tf32 or product.keeps_sums or tall.n > tile[1]:
+        return False
+    if product.form == "pieces":
+        return True
+    # It saves latency alone: over more slabs, `gather` and `tiny` take fewer instructions.
     slabs = tall.tiles(tile) * ceil_div(product.k, DEPTH)
     return slabs <= 2 * WARPS * card.multiprocessors and needs_packing(product, card)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
-    for height, warps in itertools.product((HEIGHT, HEIGHT // 2), (1, 2, 4, 8, 16)):
+    heights = dict.fromkeys(height for height, _ in strip_tiles(product.form))
+    for height, warps in itertools.product(heights, (1, 2, 4, 8, 16)):
         tall, tile = _upright(product, height)
-        if tile[0] != height:
-            continue
         yield (tiling := Tiling(warps, height=height))
         if product.k > product.chunk and product.form == "pieces":
             yield tiling._replace(folds=True)
@@ -93,8 +91,8 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
 def _upright(product: Product, height: int = HEIGHT) -> tuple[Product, tuple[int, int]]:
     """The product with its shorter side across, and its tile."""
     tall = product.transposed() if product.m < product.n else product
-    width = next((x for x in STRIP_WIDTHS if x >= tall.n), STRIP_WIDTHS[-1])
-    return tall, (height if (height, width) in strip_tiles(product.form) else HEIGHT, width)
+    tiles = [tile for tile in strip_tiles(product.form) if tile[0] == height]
+    return tall, next((tile for tile in tiles if tile[1] >= tall.n), tiles[-1])
 
 
 FAMILY = Family(Tiling, accepts, candidates, cost, steps)

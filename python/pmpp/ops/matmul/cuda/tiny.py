@@ -1,4 +1,4 @@
-"""The family for results of a few tiles of 8×8: dots, long thin sums and batches of tiny matrices."""
+"""The family for a few tiles of 8×8: dots, long thin sums and batches of tiny matrices."""
 
 import math
 from typing import NamedTuple
