@@ -6,6 +6,7 @@
 
 #include "../driver.h"
 #include "../ptx/overlap.cuh"
+#include "../ptx/pin.cuh"
 #include "epilogue.cuh"
 
 namespace pmpp::matmul {
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   // Done here, since reading the parameters of the result would wait for the constant cache.
   char* to = epilogue.out.at(place);
   int is_fused[] = {epilogue.is_fused()};
-  asm volatile("" : "+l"(to), "+r"(is_fused[0]));
+  ptx::pin(to), ptx::pin(is_fused);
   ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
   float4 sum = add_group(params.parts.at(first), params.parts.outer, count - int(group) * kRadix);
@@ -88,8 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
 #pragma unroll
     for (float& x : values) x = Format::unpack(Format::pack(x, 0.f)).x;
     activate(values, params.second);
-    epilogue.store_run<Format>(values, to + params.second_offset,
-                               epilogue.n - place.column);
+    epilogue.store_run<Format>(values, to + params.second_offset, epilogue.n - place.column);
   }
 }
 

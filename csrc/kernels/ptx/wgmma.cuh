@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "pin.cuh"
+
 namespace pmpp::ptx {
 
 // A matrix in shared memory, swizzled in rows of `row_bytes`. Groups of eight rows follow each
@@ -37,34 +39,6 @@ __device__ __forceinline__ void wgmma_commit() {
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// Stops the compiler from moving a use of `values` across this point, such as above a wait.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-template <typename Word, int kCount>
-__device__ __forceinline__ void pin(Word (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
-}
-
-__device__ __forceinline__ void pin(char*& address) { asm volatile("" : "+l"(address)::"memory"); }
-
-// Tells the compiler that `values` need not be kept, before a product that overwrites them.
-template <int kCount>
-__device__ __forceinline__ void undefine(float (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(values[i]));
-}
-
-// A move that the compiler neither merges with another nor turns into a select.
-__device__ __forceinline__ float copy_of(float value) {
-  asm volatile("mov.f32 %0, %0;" : "+f"(value));
-  return value;
 }
 
 // Warpgroups trade registers: each thread of this one now has `kCount`.

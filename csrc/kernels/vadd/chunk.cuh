@@ -84,7 +84,8 @@ struct Chunk {
       if constexpr (kSize > 1) {  // Chosen by whole registers, which are fewer than the elements.
 #pragma unroll
         for (int i = 0; i < (kSize * sizeof(Element) + 3) / 4; ++i) {
-          const uint32_t same = repeated<sizeof(Element)>(fetched.broadcast[sizeof(Element) == 8 ? i % 2 : 0]);
+          const uint32_t same =
+              repeated<sizeof(Element)>(fetched.broadcast[sizeof(Element) == 8 ? i % 2 : 0]);
           fetched.bits[i] = step == 0 ? same : fetched.bits[i];
         }
       }

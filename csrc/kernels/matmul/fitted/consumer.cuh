@@ -130,7 +130,8 @@ class Consumer {
       int count = min(slabs, params_.slabs);
       slabs -= count;
       uint64_t weights = ptx::matrix_descriptor(ring_.data() + weights_, kSlabBytes, 0);
-      uint64_t tokens = ptx::matrix_descriptor(ring_.data() + params_.tokens_offset, kSlabBytes, kTransposedTokens ? params_.tokens_piece_bytes : 0);
+      uint64_t tokens = ptx::matrix_descriptor(ring_.data() + params_.tokens_offset, kSlabBytes,
+                                               kTransposedTokens ? params_.tokens_piece_bytes : 0);
       ring_.wait_until_full();
 #pragma unroll 1
       do {
@@ -165,7 +166,8 @@ class Consumer {
         ptx::wgmma<typename Shape::Format::Element, kTransposed, kTransposedTokens>(
             reinterpret_cast<float (&)[kWidth / 2]>(sums[piece * Shape::kPerPiece]),
             ptx::advanced(first, k * (kTransposed ? 16 * kSlabBytes : 32)),
-            ptx::advanced(tokens, k * (kTransposedTokens ? 16 * kSlabBytes : 32)), k > 0 ? 1 : accumulates);
+            ptx::advanced(tokens, k * (kTransposedTokens ? 16 * kSlabBytes : 32)),
+            k > 0 ? 1 : accumulates);
       }
     }
     ptx::wgmma_commit();
@@ -181,7 +183,7 @@ class Consumer {
   Writer<Shape> writer_;
   const int index_;
   const uint32_t weights_;  // this consumer's, in a stage
-  uint32_t peer_;     // from this block's shared memory to that of the block this lane tells
+  uint32_t peer_;           // from this block's shared memory to that of the block this lane tells
   const bool tells_;
 };
 

@@ -72,7 +72,7 @@ struct Output {
   int wide;         // fp32
   int staged;       // written as whole vectors, through shared memory
   int swapped;      // those run along the tokens, which are then the columns of the call's b
-  int by_tma;  // a plain result of a dense product, in whole pieces
+  int by_tma;       // a plain result of a dense product, in whole pieces
   int64_t kept[2];  // from `data` to the two products of a gated one
 };
 
@@ -100,7 +100,7 @@ struct Params {
 
   int ping_pong;   // two consumers take turns at tiles, and do not halve each
   int piece;       // weights in a piece
-  int width;  // tokens that a dense product's tiles multiply
+  int width;       // tokens that a dense product's tiles multiply
   int gated;       // the second piece of each stack comes from the third map
   int keeps_sums;  // and both products are written too
   int chunk;       // slabs that are summed from zero
@@ -108,8 +108,8 @@ struct Params {
   Transposed transposed;
   int piece_bytes, consumer_bytes, weights_slab_bytes, tokens_offset, tokens_slab_bytes;
   int tokens_piece_bytes;  // if they are transposed
-  int is_plain;   // staged, with neither an activation nor a gate
-  int is_swiglu;  // staged and gated by SiLU, with no bias and no kept sums
+  int is_plain;            // staged, with neither an activation nor a gate
+  int is_swiglu;           // staged and gated by SiLU, with no bias and no kept sums
   Activation activation;
   Output out;
   Bias bias;

@@ -23,12 +23,13 @@ class Writer {
   __device__ __forceinline__ Writer(const Params& params, uint32_t shared, int warp)
       : params_(params),
         consumer_(warp / 4),
-        buffers_(shared + kBuffersOffset + consumer_ * (by_tma() ? kBuffersForTma : kBuffers) * kRoundBytes),
+        buffers_(shared + kBuffersOffset +
+                 consumer_ * (by_tma() ? kBuffersForTma : kBuffers) * kRoundBytes),
         stores_(by_tma() && warp % 4 == 0) {
     // A buffer holds lines of the result. Their vectors are permuted against bank conflicts.
     const auto place = [&](int token, int weight) {
       return buffers_ + (params.out.swapped ? weight * 32 + (token / 8 ^ weight / 4 % 2) * 16
-                                          : token * kSlabBytes + (weight / 8 ^ token % 8) * 16);
+                                            : token * kSlabBytes + (weight / 8 ^ token % 8) * 16);
     };
     const int lane = threadIdx.x % 32;
     const int token = lane / 16 * 8, weight = threadIdx.x % kWarpgroup / 32 * 16 + lane / 8 % 2 * 8;
@@ -42,7 +43,7 @@ class Writer {
     }
   }
 
-  // Does before the product all that does not need it, since nothing hides the last epilogue.
+  // Does before the product what it can, since nothing hides the last epilogue.
   // A later load of the bias would also wait behind the producers'.
   __device__ __forceinline__ void prepare(const Tile& tile) {
     if constexpr (kLocatesEarly) {
@@ -177,8 +178,9 @@ class Writer {
     if (stores_) ptx::tma_store_wait<kBuffersForTma - 2>();
     meet();
     if (stores_ && ptx::elect_one()) {
-      ptx::tma_store(done + kRoundTokens > params_.tokens ? params_.out_maps[1] : params_.out_maps[0],
-                     {column, tile.row + done, 0, tile.inner, tile.outer}, buffers_ + buffer_);
+      ptx::tma_store(
+          done + kRoundTokens > params_.tokens ? params_.out_maps[1] : params_.out_maps[0],
+          {column, tile.row + done, 0, tile.inner, tile.outer}, buffers_ + buffer_);
     }
     buffer_ = (buffer_ + kRoundBytes) % (kBuffersForTma * kRoundBytes);
   }
@@ -279,7 +281,9 @@ class Writer {
   }
 
   // After this the buffer is full, and nothing reads the next one.
-  __device__ __forceinline__ void meet() const { ptx::named_barrier_wait(3 + consumer_, kWarpgroup); }
+  __device__ __forceinline__ void meet() const {
+    ptx::named_barrier_wait(3 + consumer_, kWarpgroup);
+  }
 
   // Goes through shared memory, so that neighbouring threads write a line's vectors.
   // `rows` counts from `to`, which moves on to the next round.
@@ -322,7 +326,7 @@ class Writer {
   const Params& params_;
   const int consumer_;
   const uint32_t buffers_;
-  const bool stores_;  // whether this warp gives TMA its rounds
+  const bool stores_;        // whether this warp gives TMA its rounds
   uint32_t places_[2];       // where this thread fills the first buffer, and where it reads it
   uint32_t buffer_ = 0;      // from the first buffer to the one that the next round fills
   char* to_;                 // this thread's first vector of the tile
