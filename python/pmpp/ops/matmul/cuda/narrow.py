@@ -100,7 +100,8 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
     """Only the short operand is cut into planes. The wide one is copied if TMA cannot read it."""
     tall = _upright(product)
-    wide, short, packs = tall.a, tall.b, []
+    wide, short = tall.a, tall.b
+    packs: list[Step] = []
     if not _is_read_in_place(tall):
         wide, packs = copied(wide, tall.m, tall, scratch, may_transpose=True, cuts=False)
     if tall.n > MOST_UNCUT_COLUMNS:
