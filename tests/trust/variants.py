@@ -251,6 +251,7 @@ def _odd_matmul(card):
         for layouts, sizes, tiling in [
             ("ntn", (1, 1, 601), tiny.Tiling()),
             ("ooo", (3, 2, 3), tiny.Tiling()),
+            ("ntn", (4, 1, 32), tiny.Tiling()),
             ("tnt", (5, 19, 277), tiny.Tiling()),
             ("ono", (2, 2, 17001), tiny.Tiling(folds=True)),
         ]:

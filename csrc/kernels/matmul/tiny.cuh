@@ -14,7 +14,7 @@
 namespace pmpp::matmul::tiny {
 namespace {
 
-constexpr int kMaxThreads = 512, kDepth = kSlabBytes / 2, kSteps = kDepth / 16;
+constexpr int kMaxThreads = 512, kDepth = kSlabBytes / 2;
 // The chunks of K in a group of reduce.cuh's tree, and the largest side at which a block holds
 // them.
 constexpr int kRadix = 32, kMostFoldedSide = kMaxThreads / kRadix / 4;
@@ -47,8 +47,8 @@ struct Seat {
   }
 };
 
-// `left` terms remain from `a` and `b` on.
-template <typename Format>
+// `left` terms remain from `a` and `b` on. A slab has `kSteps` sixteens, or K has no more.
+template <typename Format, int kSteps>
 __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params, const Seat& seat,
                                          const char* a, const char* b, int left) {
   const int ways = params.ways.divisor;
@@ -57,7 +57,7 @@ __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params,
   for (int most = __reduce_max_sync(~0u, left); most > 0; most -= kDepth * ways) {
     const int steps = (min(most, kDepth) + 15) / 16;
     Terms<Format, kSteps> rows, columns;
-    if (__builtin_expect(__all_sync(~0u, left + seat.pair >= kDepth), true)) {
+    if (__builtin_expect(__all_sync(~0u, left + seat.pair >= 16 * kSteps), true)) {
       rows.load_whole(params.a, a), columns.load_whole(params.b, b);
     } else {
       rows.template load<false>(a, params.a.column, left, steps);
@@ -83,7 +83,7 @@ __device__ __forceinline__ void multiply(float (&sums)[2], const Params& params,
     for (int owner = 0; owner < ways; ++owner) {
       if constexpr (Format::kNarrow) {  // One accumulator passes from way to way.
         block[0][0] = sums[0], block[0][1] = sums[1];
-        steps > 1 ? add_slab(kSteps) : add_slab(1);  // Steps of zeros cost less than tests do.
+        add_slab(kSteps);  // Steps of zeros cost less than tests do.
         seat.share(sums, block[0], owner);
       } else {
         Block<Format> parts;
@@ -111,7 +111,7 @@ __device__ __forceinline__ void fold(float (&sums)[2], const Seat& seat, int par
   }
 }
 
-template <typename Format>
+template <typename Format, int kSteps>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
   ptx::let_next_kernel_start();
   const Epilogue& epilogue = params.epilogue;
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   ptx::wait_for_earlier_kernels();
 
   float sums[2] = {};
-  multiply<Format>(sums, params, seat, a, b, terms - lead);
+  multiply<Format, kSteps>(sums, params, seat, a, b, terms - lead);
   if (params.parts.divisor > 1) fold(sums, seat, part, has_sums);
   if (!has_sums || part > 0) return;
 #pragma unroll 1
@@ -164,8 +164,10 @@ Step prepare(const Settings& settings) {
                        Divider(batch[0]),
                        Divider(get("spans")),
                        Epilogue(settings)};
-  const Launcher launch(kernel<Format>, (planned.count + per_block - 1) / per_block,
-                        get("threads"));
+  const auto fitting = planned.k <= 16   ? kernel<Format, 1>
+                       : planned.k <= 32 ? kernel<Format, 2>
+                                         : kernel<Format, kDepth / 16>;
+  const Launcher launch(fitting, (planned.count + per_block - 1) / per_block, get("threads"));
   return step_in_place(launch, planned);
 }
 

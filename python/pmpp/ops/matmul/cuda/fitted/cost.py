@@ -17,51 +17,52 @@ class Costs(NamedTuple):
     # For one slab of K. These limits overlap, so about the largest counts.
     mma: float = 1.17  # for each token and piece
     operands: float = 0.596  # for each row that the tensor cores read from shared memory
-    chain: float = 45.0  # a lone consumer's instructions wait for each other
-    stage: float = 80.6  # and so do its barriers, which a stage's slabs share
-    port: float = 0.667  # for each row that enters a block
-    straddling: float = 1.82  # for each that it fetches itself from an odd address
-    l2: float = 0.0168  # for each row that the whole card fetches
+    chain: float = 43.7  # a lone consumer's instructions wait for each other
+    stage: float = 82.6  # and so do its barriers, which a stage's slabs share
+    port: float = 0.679  # for each row that enters a block
+    straddling: float = 1.84  # for each that it fetches itself from an odd address
+    l2: float = 0.0166  # for each row that the whole card fetches
     latency: float = 988.0  # over the slabs in flight
     # A busy card is at its power limit, so every row that it moves slows the clock.
-    power: float = 0.00164
+    power: float = 0.0017
     # For each chunk that a block adds up itself.
-    fold: float = 111.0
+    fold: float = 119.0
     # For a tile's epilogue, for each of its rounds, and then for each of its sums.
-    epilogue: float = 546.0
-    round: float = 24.5
-    write: float = 0.0487
-    handed: float = 0.036  # in place of `write`, if TMA does it
-    activation: float = 0.152
+    epilogue: float = 533.0
+    round: float = 25.4
+    write: float = 0.0502
+    handed: float = 0.0373  # in place of `write`, if TMA does it
+    activation: float = 0.15
     scatter: float = 0.123  # partial sums are written one by one
-    ragged: float = 0.00732  # a piece that ends inside a sector of the result
-    swapped: float = 0.0118  # a swapped tile is written in short lines
+    ragged: float = 0.00703  # a piece that ends inside a sector of the result
+    swapped: float = 0.0116  # a swapped tile is written in short lines
     # For the launch.
-    start: float = 1150.0
-    block: float = 2.17
-    consumer: float = 182.0
-    first_stage: float = 0.747  # for each of its rows
-    cluster: float = 152.0
-    dram: float = 0.00031  # for each byte
-    stored: float = 0.000234  # for each byte of the result, which L2 takes while tiles are summed
-    reduce: float = 1890.0
-    partial: float = 0.00286  # for each partial sum
+    start: float = 1170.0
+    block: float = 2.33
+    consumer: float = 175.0
+    first_stage: float = 0.786  # for each of its rows
+    cluster: float = 151.0
+    dram: float = 0.000319  # for each byte
+    stored: float = 0.00022  # for each byte of the result, which L2 takes while tiles are summed
+    reduce: float = 1920.0
+    partial: float = 0.00374  # for each partial sum
     # Factors.
-    idle: float = 0.861  # an idle block in the last wave lends its power to the others
-    unhidden: float = 0.229  # of its own stores' time, a consumer takes this from the other's turn
+    idle: float = 0.848  # an idle block in the last wave lends its power to the others
+    unhidden: float = 0.23  # of its own stores' time, a consumer takes this from the other's turn
     stacked: float = 1.15  # the epilogue of two pieces is longer than its rounds account for
     lone: float = 1.2  # a lone consumer is slower to read operands, free stages and write
-    grouped: float = 1.26  # every tile of a group waits for DRAM
-    short_reads: float = 0.0928  # DRAM is slower by this over the slabs in a stage
-    evicted_first: float = 0.957  # weights that L2 drops first leave it to the rest
+    grouped: float = 1.27  # every tile of a group waits for DRAM
+    short_reads: float = 0.0882  # DRAM is slower by this over the slabs in a stage
+    fresh: float = 0.688  # of what L2 can keep of the call's `a`, this much is still there
+    evicted_first: float = 0.947  # weights that L2 drops first leave it to the rest
     # L2 serves neighbours' equal requests for weights as one.
-    merged: float = 2.7
+    merged: float = 2.73
     crossed: float = 1.25  # a cluster that shares both operands waits for more of its blocks
     # A row of tokens costs L2 this many of weights, and half as many if `a` has so few bytes.
-    tokens: float = 0.592
-    few_bytes: float = 457000.0
+    tokens: float = 0.602
+    few_bytes: float = 506000.0
     # And this much more if blocks outside clusters drift apart, and L2 cannot keep `a` for them.
-    drift: float = 0.347
+    drift: float = 0.343
 
 
 COSTS = Costs()
@@ -109,6 +110,7 @@ class Load(NamedTuple):
     is_activated: Any
     token_bytes: Any
     weight_bytes: Any
+    input_bytes: Any
     result_bytes: Any
     partial_sums: Any
 
@@ -168,6 +170,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         is_activated=bool(product.activation or work.up) and not work.is_swiglu,
         token_bytes=2.0 * all_rows * product.k,
         weight_bytes=2.0 * matrices * work.matrices * product.n * product.k,
+        input_bytes=2.0 * (matrices * product.n if work.is_swapped else all_rows) * product.k,
         result_bytes=2.0 * all_rows * product.n,
         partial_sums=float(all_rows * product.n) * spans * (spans > 1),
     )
@@ -195,7 +198,8 @@ def time_of(load: Load, costs: Costs) -> Any:
     epilogue = epilogue * np.where(load.is_stacked, costs.stacked, 1)
     epilogue = epilogue * np.where(load.consumers == 1, costs.lone, 1)
     weight_bytes = load.weight_bytes * np.where(load.is_evicted_first, costs.evicted_first, 1)
-    dram = costs.dram * (load.token_bytes + weight_bytes * (1 + costs.short_reads / load.slabs))
+    read = load.token_bytes + weight_bytes * (1 + costs.short_reads / load.slabs)
+    dram = costs.dram * (read - costs.fresh * np.minimum(load.input_bytes, KEPT_BYTES))
     stores = np.where(load.is_by_tma, 0, per_sum * sums)
     in_turns = _overlapped(3, main, epilogue) + costs.unhidden * stores
     tile = np.where(load.is_ping_pong, in_turns, main + epilogue)
