@@ -1,5 +1,6 @@
 """The stress checks' calls: every op, on corners of fixed tensors of whole numbers."""
 
+import collections
 import functools
 import itertools
 import random
@@ -7,6 +8,7 @@ import random
 import torch
 
 import pmpp
+from pmpp.core.geometry import size_class
 
 OPS = ("vadd", "grayscale", "matmul", "grouped_matmul", "gated_matmul")
 WEIGHTS = (1.0, 2.0, 4.0)
@@ -25,6 +27,12 @@ class Workload:
         self.shapes = [*itertools.product(range(64, rows, 2), range(64, columns + 1, 8))]
         largest = self.shapes.pop()  # It goes first, so that no later call needs more memory.
         random.Random(seed).shuffle(self.shapes)
+        # Each class of sizes comes once before any comes again, so the bounded caches of planners'
+        # programs are full early, and their filling is not taken for a leak.
+        turns = collections.defaultdict(itertools.count)
+        self.shapes.sort(
+            key=lambda shape: next(turns[size_class(shape[0]), shape[0] % 4, shape[1]])
+        )
         self.shapes.insert(0, largest)
         generator = torch.Generator().manual_seed(seed)
         shapes = (rows, columns, 3), (rows, _DEPTH), (3, _DEPTH, columns)
