@@ -5,7 +5,7 @@ import torch
 from pmpp.core.op import Op
 from pmpp.torch_private.dispatch import is_watched_on_cpu
 from pmpp.torch_private.graphs import is_intercepted
-from pmpp.torch_private.tensors import ORDINARY, is_differentiated
+from pmpp.torch_private.tensors import ORDINARY
 
 #: By name, the ops for which "auto" is known to mean the formula on the CPU.
 ON_FORMULA: dict[str, Op] = {}
@@ -20,7 +20,8 @@ def run_directly(name: str, *tensors: torch.Tensor) -> torch.Tensor | None:
             return None
         if each.layout is not torch.strided or each.is_nested:
             return None
+        if each.requires_grad and torch.is_grad_enabled():
+            return None
     if op.shortcut is None or is_intercepted() or is_watched_on_cpu():
         return None
-    # Only now, since a transform's tensors cannot be asked for their tangents.
-    return None if any(map(is_differentiated, tensors)) else op.shortcut(*tensors)
+    return op.shortcut(*tensors)

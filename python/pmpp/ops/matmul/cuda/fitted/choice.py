@@ -26,7 +26,7 @@ def accepts(work: Work, card: Card) -> bool:
         return False
     if (product.bias and product.bias.row) or (product.keeps_sums and not work.up):
         return False
-    if not (work.groups or work.up) and _is_bound_by_its_activation(product, card):
+    if not (work.groups or work.up) and _is_bound_by_its_epilogue(product, card):
         return False
     may_scatter = not (work.groups or product.keeps_sums)
     return (
@@ -38,10 +38,13 @@ def accepts(work: Work, card: Card) -> bool:
     )
 
 
-def _is_bound_by_its_activation(product: Product, card: Card) -> bool:
+def _is_bound_by_its_epilogue(product: Product, card: Card) -> bool:
     """The `hopper` family hides more of that behind the next tile's products."""
     sums = product.count * product.m * product.n // card.multiprocessors
-    return bool(product.activation) and product.m >= 256 and product.k <= 4096 and sums > 128 * 192
+    if product.activation:
+        return product.m >= 256 and product.k <= 4096 and sums > 128 * 192
+    # In a batch the operands come from DRAM too, and every tile waits for them.
+    return product.count > 1 and product.k <= 128 and sums > 8 * 128 * 256
 
 
 def ranked(work: Work, card: Card, costs: cost.Costs = cost.COSTS) -> Iterator[Tiling]:

@@ -64,6 +64,8 @@ def tilings(work: Work, card: Card) -> Any:
     few = tiles <= FEW_WAVES * card.multiprocessors
     useful = (down >= every.down) & (across >= every.across)
     useful &= (tiles > card.multiprocessors) | (every.ping_pong == 0)
+    if product.k < SLAB_DEPTH and not work.groups:  # TMA is slow over rows that it has to pad.
+        useful &= (every.ping_pong == 0) | (every.blocks > 1)
     useful &= _stays_in_step(work, every, card) | (across == 1)
     if not work.groups:
         is_large = (every.piece == PIECE) & (every.tokens >= min(product.m, 192) // 2)
