@@ -5,6 +5,7 @@ import operator
 import pytest
 import torch
 from support.invariance import pmpp_calls
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
@@ -38,6 +39,13 @@ def test_autocast_and_transforms_are_left_to_the_op(name):
     seen = []
     torch.vmap(lambda x: seen.append(run_directly(name, x, x)) or x)(X[None])
     assert seen == [None]
+
+
+def test_a_tangent_is_carried_through(name):
+    with forward_ad.dual_level():
+        result = getattr(pmpp, name)(forward_ad.make_dual(X, X.T), X)
+        tangent = forward_ad.unpack_dual(result).tangent
+    assert torch.equal(tangent, {"vadd": X.T, "matmul": X.T @ X}[name])
 
 
 def test_a_batch_in_forward_mode_is_left_to_the_op(name):
