@@ -136,6 +136,8 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
     by_tma = work.writes_by_tma(tiling, card) & (spans == 1)
     pitch = product.n if work.transposed else product.k
     token_pitch = product.m if work.has_transposed_tokens else product.k
+    own_weights, own_tokens = weights / tiling.down, tiling.tokens / tiling.across
+    in_pairs = work.goes_in_pairs(tiling, card)
     load = Load(
         waves=waves,
         share=np.maximum(tiles / slots, 1),
@@ -145,10 +147,9 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         pieces=tiling.pieces,
         tokens=tokens,
         rows=weights + tiling.tokens,
-        fetched_weights=weights / tiling.down,
-        fetched_tokens=tiling.tokens / tiling.across,
-        straddling=weights / tiling.down * _straddle(pitch)
-        + tiling.tokens / tiling.across * _straddle(token_pitch),
+        fetched_weights=own_weights,
+        fetched_tokens=own_tokens,
+        straddling=own_weights * _straddle(pitch) + own_tokens * _straddle(token_pitch),
         down=down,
         slabs=tiling.slabs,
         in_flight=tiling.slabs * (tiling.stages(card, tiling.ring_offset(by_tma), np.minimum) - 1),
@@ -156,9 +157,8 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         is_lone=tiling.consumers - tiling.ping_pong == 1,
         consumers=tiling.consumers,
         is_stacked=tiling.stack > 1,
-        is_in_pairs=work.goes_in_pairs(tiling, card),
-        may_drift=(tiling.blocks == 1)
-        & np.logical_not(work.goes_in_pairs(tiling, card) | (work.groups > 0)),
+        is_in_pairs=in_pairs,
+        may_drift=(tiling.blocks == 1) & np.logical_not(in_pairs | (work.groups > 0)),
         is_crossed=(tiling.down > 1) & (tiling.across > 1),
         is_evicted_first=work.evicts_first(tiling, card) & (down < 1.5),
         is_clustered=tiling.blocks > 1,
