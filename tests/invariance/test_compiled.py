@@ -134,11 +134,10 @@ def test_a_graph_runs_only_in_the_mode_that_it_was_compiled_in(device, first):  
 def test_graphs_on_disk_are_kept_apart(tmp_path):
     """The second pass finds the graphs of the first, as a later process would."""
     code = f"""
-        import torch, pmpp
+        import pytest, torch, pmpp
         from torch._dynamo.utils import counters
-        from pmpp.invariance import install
-        from support.invariance import pmpp_calls
-        install.DEVICE_TYPE = {DEVICE!r}
+        from support.invariance import pmpp_calls, take_over_device
+        take_over_device(pytest.MonkeyPatch())
         x = torch.randn(64, 64, device={DEVICE!r})
         for on in (False, True, False, True):
             torch._dynamo.reset()

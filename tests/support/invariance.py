@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pmpp.core.unrouted import unrouted
 from pmpp.invariance import dispatch, install
 from pmpp.ops.anchored import op as anchored
 from pmpp.ops.matmul import op as matmul
@@ -11,10 +12,22 @@ from pmpp.ops.reduce.formula import fold
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def take_over_device(monkeypatch):
+    monkeypatch.setattr(install, "DEVICE_TYPE", DEVICE)
+    if DEVICE == "cpu":  # The CPU's shortcut calls `torch.matmul`, which would now lead back to it.
+        shortcut = matmul.OP.shortcut
+
+        def off_the_routes(*args, **kwargs):
+            with unrouted():
+                return shortcut(*args, **kwargs)
+
+        monkeypatch.setitem(vars(matmul.OP), "shortcut", off_the_routes)
+
+
 @pytest.fixture
 def device(monkeypatch):
     """The device that the mode takes over: the GPU, or without one the CPU."""
-    monkeypatch.setattr(install, "DEVICE_TYPE", DEVICE)
+    take_over_device(monkeypatch)
     monkeypatch.setattr(dispatch, "WARNED", set())
     return DEVICE
 

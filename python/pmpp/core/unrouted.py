@@ -12,8 +12,6 @@ _thread = _Thread()
 
 #: Told of each change, while `csrc/bindings` serves routes and keeps its own copy of the flag.
 mirrors: list[Callable[[bool], None]] = []
-#: The types of device whose kernels the mode has replaced. Only tests make that the CPU.
-routed_devices: set[str] = set()
 
 
 def is_unrouted() -> bool:

@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 from pmpp.core import backends
-from pmpp.core.unrouted import routed_devices
 from pmpp.invariance import (  # noqa: F401
     attention,
     compiler,
@@ -56,8 +55,6 @@ def install() -> contextlib.ExitStack:
 
 def _install_routes(undo: contextlib.ExitStack) -> None:
     overloads = [route.overload for route in ROUTES]
-    routed_devices.add(DEVICE_TYPE)
-    undo.callback(routed_devices.discard, DEVICE_TYPE)
     library = torch.library.Library("aten", "IMPL")
     undo.callback(overrides.forget_dispatch, overloads)
     undo.callback(overrides.remove, library)

@@ -8,7 +8,6 @@ from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, broadcast, contiguous_strides, is_one
 from pmpp.core.triton import Triton
-from pmpp.core.unrouted import routed_devices, unrouted
 from pmpp.ops.matmul import cuda
 from pmpp.ops.matmul.activations import ACTIVATIONS, check_activation
 from pmpp.ops.matmul.problem import describe
@@ -114,10 +113,7 @@ def _shortcut(
         return None
     if a.dim() < 2 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
         return None
-    if "cpu" not in routed_devices:  # `unrouted` takes microseconds when the caches are cold.
-        return torch.matmul(a, b)
-    with unrouted():
-        return torch.matmul(a, b)
+    return torch.matmul(a, b)
 
 
 def _triton() -> Triton:
