@@ -13,8 +13,6 @@ namespace {
 // What the offsets divide, in the order of `Divides` in the planner.
 enum class Divides { kNothing, kRows, kDepth };
 
-constexpr int kRadix = 32;
-
 // The large tile has no registers to add up chunks or to keep sums, and is never asked to.
 template <typename Shape>
 constexpr bool kIsSmall = Shape::kSide == 64;

@@ -13,6 +13,8 @@ namespace pmpp::matmul {
 
 // Tiles step through K in slabs of one swizzled row of shared memory.
 constexpr int kSlabBytes = 128;
+// The sums of K's chunks are added in groups of this many; see reduce.cuh.
+constexpr int kRadix = 32;
 
 // Where a 16-byte unit of a slab's line lies. The permutation keeps ldmatrix free of bank
 // conflicts.

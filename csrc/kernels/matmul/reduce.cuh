@@ -13,7 +13,7 @@ namespace pmpp::matmul {
 namespace {
 
 // A thread adds one group of parts for a run of neighbouring columns.
-constexpr int kThreads = 256, kRadix = 32, kRun = 4, kFewBlocks = 64;
+constexpr int kThreads = 256, kRun = 4, kFewBlocks = 64;
 
 struct Params {
   Strided parts;  // its outer index is `outer * count + part`; rows are padded to whole runs
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   first.outer = index * params.count + start + group * kRadix;
   // Done here, since reading the parameters of the result would wait for the constant cache.
   char* to = epilogue.out.at(place);
-  int is_fused[] = {epilogue.is_fused()};
-  ptx::pin(to), ptx::pin(is_fused);
+  int is_fused = epilogue.is_fused();
+  ptx::pin(to), ptx::pin_each(is_fused);
   ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
   float4 sum = add_group(params.parts.at(first), params.parts.outer, count - int(group) * kRadix);
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   if (!inside || group > 0) return;
 
   float values[kRun] = {sum.x, sum.y, sum.z, sum.w};
-  if (__builtin_expect(is_fused[0], false)) epilogue.fuse_run<Format>(values, place);
+  if (__builtin_expect(is_fused, false)) epilogue.fuse_run<Format>(values, place);
   epilogue.store_run<Format>(values, to, epilogue.n - place.column);
   if constexpr (Format::kNarrow) {
     if (params.second == Activation::kNone) return;

@@ -15,9 +15,8 @@ namespace pmpp::matmul::tiny {
 namespace {
 
 constexpr int kMaxThreads = 512, kDepth = kSlabBytes / 2;
-// The chunks of K in a group of reduce.cuh's tree, and the largest side at which a block holds
-// them.
-constexpr int kRadix = 32, kMostFoldedSide = kMaxThreads / kRadix / 4;
+// The largest side at which a block holds a whole group of chunks.
+constexpr int kMostFoldedSide = kMaxThreads / kRadix / 4;
 
 struct Params {
   Strided a, b;  // with K along their columns

@@ -18,6 +18,12 @@ __device__ __forceinline__ void pin(Word (&values)[kCount]) {
 
 __device__ __forceinline__ void pin(char*& address) { asm volatile("" : "+l"(address)::"memory"); }
 
+template <typename... Words>
+__device__ __forceinline__ void pin_each(Words&... values) {
+  const auto one = [](int& value) { asm volatile("" : "+r"(value)::"memory"); };
+  (one(values), ...);
+}
+
 // Tells the compiler that `values` need not be kept, before a product that overwrites them.
 template <int kCount>
 __device__ __forceinline__ void undefine(float (&values)[kCount]) {

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     if (producer >= params.producers) return meet(params);
     Producer<Shape::kGrouped>(params, ring, params.feeds[producer]).run(walk);
   } else {
-    ring.initialize(warp);
+    ring.initialize(warp, params.producers, params.readers);
     if (Shape::kGrouped && warp == 3) walk.read_offsets();
     Consumer<Shape> consumer(params, ring, warp);
     meet(params);

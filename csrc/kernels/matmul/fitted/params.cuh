@@ -88,6 +88,7 @@ struct Params {
   CUtensorMap maps[3];
   int consumers, producers;  // warpgroups, and warps
   int stages, stage_bytes, ring_offset;
+  static constexpr int barrier_offset = 0;
   int readers;                    // warps in the cluster that read each stage
   int down_shift, cluster_shift;  // log2 of a cluster's blocks along the tokens, and in all
   int m, n;

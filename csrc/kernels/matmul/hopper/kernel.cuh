@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     if (ptx::elect_one()) ptx::prefetch_tensor_map(params.maps[producer]);
     Producer<Shape>(params, producer).run(ring);
   } else {
-    ring.initialize(warp);
+    const int readers = (4 * params.consumers >> params.ping_pong) * params.cluster_size;
+    ring.initialize(warp, 2, readers);
     if (warp == 1 && params.store <= Store::kTransposed && ptx::elect_one()) {
       ptx::prefetch_tensor_map(params.maps[2]);
     }

@@ -85,6 +85,7 @@ struct Params {
   Divider spans;            // the outer batch index counts these fastest
   int chunk_steps;          // stages in a chunk, a power of two; 0 unless a span has several
   int stages, stage_bytes;
+  static constexpr int ring_offset = 0;
   int prefetch;  // stages that L2 is asked for while the previous kernel still runs
   int staging_offset, staging_buffers, barrier_offset;
   Store store;
