@@ -301,7 +301,11 @@ FAMILIES = {
         },
         per_unit=6,
     ),
-    "vadd_dense": Family("vadd/dense.cuh", "vadd", {"vadd_dense": "prepare_dense"}),
+    "vadd_dense": Family(
+        "vadd/dense.cuh",
+        "vadd",
+        {"vadd_dense": "prepare_dense<false>", "vadd_dense_shifted": "prepare_dense<true>"},
+    ),
     "vadd_rows": Family(
         "vadd/rows.cuh",
         "vadd",

@@ -1,5 +1,5 @@
-// vadd over dense, aligned tensors of one dtype. Small sizes are bound by the launch, so this
-// kernel has the fewest parameters and instructions.
+// vadd over dense tensors of one dtype. Small sizes are bound by the launch, so this kernel has the
+// fewest parameters and instructions.
 #pragma once
 
 #include "../ptx/overlap.cuh"
@@ -11,16 +11,42 @@ namespace {
 using Bits = uint4;
 
 struct DenseParams {
-  Bits* out;
-  const Bits *a, *b;
+  // At the first of out's vectors that is written whole.
+  char* out;
+  const char *a, *b;
   uint64_t alpha;
   Kind kind;
-  uint32_t vectors, tail;  // and the elements after the last
+  uint32_t vectors;
+  uint32_t tail, edges;  // the elements after the last vector, and with those before the first
 };
 
-template <typename Word, bool kEvictsFirst>
+// One vector's worth of an input. If it `kShifts`, it may begin between two aligned vectors.
+template <bool kShifts, bool kEvictsFirst>
+class Input {
+ public:
+  __device__ __forceinline__ Input(const char* data, uint32_t index)
+      : shift_(kShifts ? reinterpret_cast<uintptr_t>(data) % kVectorBytes : 0) {
+    const Bits* const from = reinterpret_cast<const Bits*>(data - shift_) + index;
+    const auto load = [&](int i) { return kEvictsFirst ? __ldcs(from + i) : from[i]; };
+    vectors_[0] = load(0), vectors_[1] = shift_ ? load(1) : Bits{};
+  }
+
+  template <typename Words>
+  __device__ __forceinline__ Words get() const {
+    auto words = bit_cast<Vector<uint32_t, 8>>(vectors_);
+    if constexpr (kShifts) drop_bytes<4>(words.values, shift_);
+    return bit_cast<Words>(words);
+  }
+
+ private:
+  const uint32_t shift_;
+  Bits vectors_[2];
+};
+
+template <typename Word, bool kShifts, bool kEvictsFirst>
 __global__ void add_dense(const DenseParams params) {
-  using Words = Vector<Word, kVectorBytes / sizeof(Word)>;
+  constexpr int kSize = kVectorBytes / sizeof(Word);
+  using Words = Vector<Word, kSize>;
   ptx::let_next_kernel_start();
 
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -28,37 +54,40 @@ __global__ void add_dense(const DenseParams params) {
   const uint32_t source = min(index, params.vectors - 1);
   ptx::wait_for_earlier_kernels();
 
-  const auto load = [&](const Bits* from) {
-    return kEvictsFirst ? __ldcs(from + source) : from[source];
-  };
-  const Bits a = load(params.a), b = load(params.b);
+  const Input<kShifts, kEvictsFirst> a(params.a, source), b(params.b, source);
   const Sum sum{params.alpha, 0, {params.kind, sizeof(Word)}};
   const Words result =
-      sum.apply<sizeof(Word)>(bit_cast<Words>(a), bit_cast<Words>(b), false, false);
+      sum.apply<sizeof(Word)>(a.template get<Words>(), b.template get<Words>(), false, false);
   if (__builtin_expect(index < params.vectors, true)) {
-    params.out[source] = bit_cast<Bits>(result);
-  } else if (const uint32_t at = index - params.vectors; at < params.tail) {
+    reinterpret_cast<Bits*>(params.out)[source] = bit_cast<Bits>(result);
+  } else if (const uint32_t edge = index - params.vectors; edge < params.edges) {
     using One = Vector<Word, 1>;
-    const auto last = [&](const Bits* of) { return reinterpret_cast<const One*>(of + source + 1); };
-    reinterpret_cast<One*>(params.out + source + 1)[at] =
-        sum.apply<sizeof(Word)>(last(params.a)[at], last(params.b)[at], false, false);
+    const int at = edge < params.tail ? params.vectors * kSize + edge : edge - params.edges;
+    const auto of = [&](const char* input) { return reinterpret_cast<const One*>(input)[at]; };
+    reinterpret_cast<One*>(params.out)[at] =
+        sum.apply<sizeof(Word)>(of(params.a), of(params.b), false, false);
   }
 }
 
+template <bool kShifts>
 Step prepare_dense(const Settings& settings) {
   require_chunks(settings, 1);
   if (settings.integer("mixed")) throw std::logic_error("pmpp: vadd_dense takes one dtype");
   const bool evicts_first = settings.integer("evicts_first");
   const auto kernel = with_word(settings, [=](auto word) {
-    return evicts_first ? &add_dense<decltype(word), true> : &add_dense<decltype(word), false>;
+    using Word = decltype(word);
+    return evicts_first ? &add_dense<Word, kShifts, true> : &add_dense<Word, kShifts, false>;
   });
   const Launcher launch(kernel, settings.integer("blocks"), settings.integer("threads"));
-  const uint32_t vectors = settings.integer("vectors"), tail = settings.integer("tail");
+  const uint32_t vectors = settings.integer("vectors");
+  const uint32_t head = settings.integer("head"), tail = settings.integer("tail");
   return [=, arguments = Arguments(settings)](const Call& call) {
     const auto [each, sum] = arguments.bind(call);
-    const auto data = [](const Operand& operand) { return static_cast<Bits*>(operand.data); };
-    const DenseParams params{
-        data(each[kOut]), data(each[kA]), data(each[kB]), sum.alpha, sum.dtype.kind, vectors, tail};
+    const auto data = [head](const Operand& operand) {
+      return static_cast<char*>(operand.data) + head * operand.dtype.bytes;
+    };
+    const DenseParams params{data(each[kOut]), data(each[kA]), data(each[kB]), sum.alpha,
+                             sum.dtype.kind,   vectors,        tail,           tail + head};
     launch(&params, call);
   };
 }

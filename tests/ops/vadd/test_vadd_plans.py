@@ -41,8 +41,8 @@ def visited(problem, starts=(0, 0, 0)):
         ("column", "vadd_rows_whole"),
         ("half rows", "vadd_rows_whole"),
         ("mixed", "vadd_rows_whole"),
-        ("misaligned alike", "vadd_rows_ragged"),
-        ("misaligned differently", "vadd_rows_ragged"),
+        ("misaligned alike", "vadd_dense_shifted"),
+        ("misaligned differently", "vadd_dense_shifted"),
         ("channels last", "vadd_tiles_whole"),
         ("odd rows, aligned starts", "vadd_rows_ragged"),
         ("odd and transposed", "vadd_tiles_single"),
@@ -64,6 +64,16 @@ def test_two_turned_tiles_fit_an_l4(dtype):
     out, card = halves(8192, 8192).to(dtype), CARDS[89]
     (step,) = plan(describe(out, out.T, out.T, alpha=1), card).steps
     assert 0 < step.settings["shared_bytes"] <= card.shared_memory
+
+
+@pytest.mark.parametrize("length", [32, 33, 39, 40, 1001])
+def test_shifted_vectors_stay_inside_their_tensors(length):
+    for offset in range(8):
+        out, a = halves(length + offset)[offset:], halves(length + 1)[1:]
+        (step,) = plan(describe(out, a, a, alpha=1), H100).steps
+        head, vectors, tail = (step.settings[name] for name in ("head", "vectors", "tail"))
+        assert (offset + head) % 8 == 0 and head + 8 * vectors + tail == length
+        assert vectors >= 1 and min(head, tail) >= 7
 
 
 def test_a_huge_tensor_is_added_in_pieces():

@@ -26,6 +26,7 @@ class Config:
 #: memory busy; more pay only for single elements, or to make a tile large.
 CHUNKS = {
     "vadd_dense": 1,
+    "vadd_dense_shifted": 1,
     "vadd_rows_whole": 1,
     "vadd_rows_ragged": 1,
     "vadd_rows_single": 4,
@@ -49,6 +50,8 @@ _CACHED_LINES, _COLLIDING_PITCH = 128, 256
 _LEAST_CAST_SIDE = 256
 # In a shorter row, partial chunks cost more than vectors gain.
 _LEAST_RAGGED_BYTES = 128
+# Room for `out`'s lead, a whole vector, and one at each end that goes by single elements.
+_LEAST_SHIFTED_VECTORS = 4
 
 
 def _is_mixed(problem: VaddProblem) -> bool:
@@ -127,8 +130,10 @@ def choose_config(problem: VaddProblem, card: Card) -> Config:
     if down and (tiles := _choose_tiles(problem, down, is_large)):
         return tiles
     is_dense = len(problem.axes) == 1 and row.strides == (1, 1, 1) and not _is_mixed(problem)
-    if is_dense and row.size >= size and all(problem.is_aligned(i, 0, size) for i in range(3)):
-        return Config("vadd_dense", 128 if size >= 8 else 256)
+    is_aligned = all(problem.is_aligned(i, 0, size) for i in range(3))
+    if is_dense and row.size >= (size if is_aligned else _LEAST_SHIFTED_VECTORS * size):
+        kernel = "vadd_dense" if is_aligned else "vadd_dense_shifted"
+        return Config(kernel, 128 if size >= 8 else 256)
     if _is_whole(problem, None):
         return Config("vadd_rows_whole", 256)
     is_long = row.size * _word_bytes(problem) >= _LEAST_RAGGED_BYTES
@@ -145,11 +150,15 @@ def _walk(axes: Sequence[Axis]) -> Settings:
 
 
 def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Settings:
-    vectors, tail = divmod(problem.elements, size)
+    # The aligned vectors around a shifted input's first and last would reach outside it.
+    margin = size if config.kernel == "vadd_dense_shifted" else 0
+    head = margin + -problem.operands[0].misalignment % VECTOR_BYTES // problem.widest
+    vectors, rest = divmod(problem.elements - head - margin, size)
     return {
-        "blocks": ceil_div(vectors + tail, config.threads),
+        "blocks": ceil_div(head + vectors + rest + margin, config.threads),
+        "head": head,
         "vectors": vectors,
-        "tail": tail,
+        "tail": rest + margin,
         # Where L2 has room for the result but not for all three, the inputs are evicted first.
         "evicts_first": card.l2_bytes // 8 < vectors * VECTOR_BYTES < card.l2_bytes,
     }
@@ -190,7 +199,7 @@ def _tiles(problem: VaddProblem, down: int, config: Config, size: int) -> Settin
 def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Config) -> Step:
     kernel, operands = config.kernel, problem.operands
     size, down = _chunk_size(problem, kernel), problem.turning_axis()
-    if kernel == "vadd_dense":
+    if kernel.startswith("vadd_dense"):
         shape = _dense(problem, card, config, size)
     elif down and kernel.startswith("vadd_tiles"):
         shape = _tiles(problem, down, config, size)
