@@ -75,11 +75,10 @@ GATHER_TILES = {
 SHALLOW_WIDTHS = (8, 16, 32)
 #: The columns of a tile in narrow/.
 NARROW_WIDTHS = (8, 16, 32)
-
-
-def strip_tiles(form: str) -> tuple[tuple[int, int], ...]:
-    """Those of strip.cuh. Cutting pieces takes time and registers, so theirs are smaller."""
-    return ((16, 8), (8, 8)) if form == "pieces" else ((16, 8), (16, 16))
+#: The columns of a tile in strip.cuh.
+STRIP_WIDTHS = (8, 16)
+#: The rows of a tile in sliver/.
+SLIVER_HEIGHTS = (8, 16)
 
 
 def gather_shares(form: str, tile: tuple[int, int]) -> tuple[int, int, int]:
@@ -226,13 +225,23 @@ FAMILIES = {
         "matmul/strip.cuh",
         "matmul::strip",
         {
-            f"matmul_strip_{form}_{tile[0]}x{tile[1]}": "prepare<{}, {}, {}>".format(
-                _FORMATS[form][0], *tile
-            )
-            for form in (*_SIXTEEN_BIT, "pieces")
-            for tile in strip_tiles(form)
+            f"matmul_strip_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
+            for form in _SIXTEEN_BIT
+            for width in STRIP_WIDTHS
         },
-        per_unit=3,
+    ),
+    # By a tile's rows, the values that a lane copies at once, and whether those run across K.
+    "matmul_sliver": Family(
+        "matmul/sliver/kernel.cuh",
+        "matmul::sliver",
+        {
+            f"matmul_sliver_pieces_{height}_{run}" + "_transposed" * transposed: (
+                f"prepare<{height}, {run}, {transposed}>"
+            )
+            for height in SLIVER_HEIGHTS
+            for run in (1, 4)
+            for transposed in (0, 1)
+        },
     ),
     "matmul_narrow": Family(
         "matmul/narrow/kernel.cuh",
@@ -248,11 +257,7 @@ FAMILIES = {
     "matmul_pack": Family(
         "matmul/pack.cuh",
         "matmul",
-        {
-            "matmul_pack_2": "prepare<uint16_t, 1>",
-            "matmul_pack_4": "prepare<uint32_t, 1>",
-            "matmul_pack_pieces": "prepare<uint32_t, Float32Pieces::kPlanes>",
-        },
+        {"matmul_pack_2": "prepare<uint16_t>", "matmul_pack_4": "prepare<uint32_t>"},
     ),
     "matmul_reduce": Family(
         "matmul/reduce.cuh",

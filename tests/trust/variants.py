@@ -10,8 +10,18 @@ from support import vadd as vadd_cases
 from support.matmul import BFLOAT, FLOAT, HALF
 
 from pmpp.core.geometry import ceil_div
-from pmpp.csrc.variants import GATHER_TILES, SHALLOW_WIDTHS
-from pmpp.ops.matmul.cuda import ampere, fitted, gather, hopper, narrow, shallow, strip, tiny
+from pmpp.csrc.variants import GATHER_TILES, SHALLOW_WIDTHS, SLIVER_HEIGHTS
+from pmpp.ops.matmul.cuda import (
+    ampere,
+    fitted,
+    gather,
+    hopper,
+    narrow,
+    shallow,
+    sliver,
+    strip,
+    tiny,
+)
 from pmpp.ops.matmul.cuda.hopper.tiling import SHIFTED, TILINGS
 from pmpp.ops.matmul.cuda.packing import Scratch
 from pmpp.ops.matmul.cuda.product import products
@@ -257,17 +267,25 @@ def _odd_matmul(card):
         ]:
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(3, 3))
             yield _matmul("cuda", form, "tiny", scene, sizes, card, tiling)
-    for ((form, height), layouts, sizes), warps in zip(
+    for (form, layouts, sizes), warps in zip(
         itertools.product(
-            [("float16", 16), ("bfloat16", 16), ("pieces", 16), ("pieces", 8)],
-            ["ntn", "nnn", "ttn", "ooo"],
-            [(5, 21, 1100), (37, 12, 1100)],
+            ["float16", "bfloat16"], ["ntn", "nnn", "ttn", "ooo"], [(5, 21, 1100), (37, 12, 1100)]
         ),
         itertools.cycle([1, 4, 16]),
     ):
         scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-        tiling = strip.Tiling(warps, folds=form == "pieces", height=height)
-        yield _matmul("cuda", form, "strip", scene, sizes, card, tiling)
+        yield _matmul("cuda", form, "strip", scene, sizes, card, strip.Tiling(warps))
+    for (height, layouts, sizes), (workers, folds) in zip(
+        itertools.product(
+            SLIVER_HEIGHTS,
+            ["ntn", "nnn", "ttn", "ooo"],
+            [(5, 20, 1100), (3, 21, 1101), (36, 11, 1100), (37, 1, 1101)],
+        ),
+        itertools.cycle([(1, True), (2, False), (4, True), (1, False), (4, False)]),
+    ):
+        scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
+        tiling = sliver.Tiling(height, height // 2, workers, folds)
+        yield _matmul("cuda", "pieces", "sliver", scene, sizes, card, tiling)
     chunked = Scene("ntn", "bias relu", lambda *given: given)
     for chunks in 33, 1025, 8193:
         yield _matmul(

@@ -12,6 +12,7 @@ struct Strided {
   bool wide;    // fp32, not the operands' 16-bit type
   bool paired;  // an even column and the next can be moved as one
 
+  Strided() = default;
   Strided(const Settings& settings, const std::string& name) {
     const auto fields = settings.integers(name);
     row = fields.at(0), column = fields.at(1), inner = fields.at(2), outer = fields.at(3);

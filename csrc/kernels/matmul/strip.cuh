@@ -1,8 +1,7 @@
-// The matmul for few columns, or for few rows as its transpose, which reads operands in place.
+// The 16-bit matmul for few columns, or for few rows as its transpose. It reads operands in place.
 //
-// A block has 8 or 16 rows. Its warps take K's slabs in rounds, straight from global memory. In
-// fp32 each multiplies its own, and their parts meet in shared memory to be added in K's order. A
-// 16-bit sum has one accumulator, so there the operands meet, and the first warp multiplies them.
+// A block has 16 rows. Its warps take K's slabs in rounds, straight from global memory. A sum has
+// one accumulator, so the slabs meet in shared memory, and the first warp multiplies them.
 #pragma once
 
 #include "../ptx/overlap.cuh"
@@ -19,8 +18,6 @@ constexpr int kDepth = kSlabBytes / 2, kSteps = kDepth / 16, kMaxThreads = 512;
 struct Params {
   Strided a, b;  // with K along their columns
   int k, span;
-  int chunk_slabs;  // a power of two
-  bool swapped;
   Divider spans;  // the outer batch index counts these fastest
   Schedule schedule;
   Epilogue epilogue;
@@ -32,7 +29,7 @@ class Lines {
  public:
   // Rows past the edge repeat the last, since their sums are never stored.
   __device__ __forceinline__ Lines(const Strided& matrix, Place place, int rows)
-      : stride_(kPaired ? (Format::kNarrow ? 2 : 4) : matrix.column) {
+      : stride_(kPaired ? 2 : matrix.column) {
     const int first = place.row + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -70,88 +67,23 @@ struct Operands {
   uint32_t a[Format::kPlanes][4], b[kEights][Format::kPlanes][2];
 };
 
-// A block's sums in fp32, eight columns wide. Its warps share out the adding.
-template <int kDown>
-class PiecesSums {
-  using Format = Float32Pieces;
-  static constexpr int kSums = 2 * kDown;
-
- public:
-  using Shared = float[kSums][3][32];
-
-  __device__ __forceinline__ void take(const Params& params, Shared*, int,
-                                       const Operands<Format, 1>& step) {
-    params.swapped ? add_step<Format, true>(block_, step.a, step.b[0])
-                   : add_step<Format>(block_, step.a, step.b[0]);
-  }
-
-  // Adds a round, of which this warp has taken its slab.
-  __device__ __forceinline__ void add(const Params& params, Shared* parts, int first, int terms) {
-    const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < 3 * kSums; ++i) {
-      float& part = block_[i % 3][i / 3];
-      parts[warp][i / 3][i % 3][lane] = part, part = 0.f;
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int i = warp; i < kSums; i += warps) {
-      auto& state = states()[i];  // the total, the carry and the sum of earlier chunks
-      float total = 0.f, carry = 0.f, earlier = 0.f;
-      if (first > 0) total = state[0][lane], carry = state[1][lane], earlier = state[2][lane];
-#pragma unroll 4
-      for (int slab = 0; slab < (terms + kDepth - 1) / kDepth; ++slab) {
-#pragma unroll
-        for (int order = 2; order >= 0; --order) {
-          Format::add_part(total, carry, parts[slab][i][order][lane], order);
-        }
-        if (((first + slab + 1) & (params.chunk_slabs - 1)) == 0) {
-          earlier = __fadd_rn(earlier, Format::settled(total, carry));
-          total = carry = 0.f;
-        }
-      }
-      state[0][lane] = total, state[1][lane] = carry, state[2][lane] = earlier;
-    }
-  }
-
-  __device__ __forceinline__ void write(const Epilogue& epilogue, const Place& tile) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll 1
-    for (int i = threadIdx.x / 32; i < kSums; i += blockDim.x / 32) {
-      const auto& state = states()[i];
-      float value[] = {__fadd_rn(state[2][lane], Format::settled(state[0][lane], state[1][lane]))};
-      const Place place{tile.row + lane / 4 + i / 2 * 8, tile.column + lane % 4 * 2 + i % 2,
-                        tile.inner, tile.outer};
-      if (epilogue.contains(place)) epilogue.finish_run<Format>(value, place);
-    }
-  }
-
- private:
-  static __device__ __forceinline__ Shared& states() {
-    __shared__ Shared each;
-    return each;
-  }
-
-  Block<Format> block_ = {};
-};
-
-// A block's sums of 16-bit operands over at most one chunk, which its first warp holds.
+// A block's sums over at most one chunk, which its first warp holds.
 template <typename Format, int kEights>
-class PlainSums {
+class Sums {
   using Step = Operands<Format, kEights>;
   static constexpr int kPairs = sizeof(Step) / sizeof(uint2);
 
  public:
   using Shared = uint2[kSteps][kPairs][32];
 
-  __device__ __forceinline__ void take(const Params&, Shared* slabs, int index, const Step& step) {
+  __device__ __forceinline__ void take(Shared* slabs, int index, const Step& step) {
     uint2 pairs[kPairs];
     memcpy(pairs, &step, sizeof step);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) slabs[threadIdx.x / 32][index][i][threadIdx.x % 32] = pairs[i];
   }
 
-  __device__ __forceinline__ void add(const Params&, Shared* slabs, int, int terms) {
+  __device__ __forceinline__ void add(Shared* slabs, int terms) {
     __syncthreads();
     if (threadIdx.x >= 32) return;
 #pragma unroll 4
@@ -175,64 +107,58 @@ class PlainSums {
   Block<Format> blocks_[kEights] = {};
 };
 
-template <typename Format, int kHeight, int kWidth>
-using Sums =
-    std::conditional_t<Format::kNarrow, PlainSums<Format, kWidth / 8>, PiecesSums<kHeight / 8>>;
-
-template <typename Format, int kHeight, int kWidth, bool kPairedA, bool kPairedB>
+template <typename Format, int kWidth, bool kPairedA, bool kPairedB>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) char shared[];
   const auto slabs =
-      reinterpret_cast<typename Sums<Format, kHeight, kWidth>::Shared*>(shared);  // by warp
+      reinterpret_cast<typename Sums<Format, kWidth / 8>::Shared*>(shared);  // by warp
   ptx::let_next_kernel_start();
   const Epilogue& epilogue = params.epilogue;
   const int round = blockDim.x / 32 * kDepth, own = threadIdx.x / 32 * kDepth;
+  // `threadIdx.y` is 0. It keeps this off the uniform datapath, whose results take twice as long.
   const Place tile = params.schedule[blockIdx.x + threadIdx.y];
   uint32_t outer = tile.outer;
   const int k = params.spans.take(outer) * params.span, lead = own + threadIdx.x % 4 * 2;
   const int terms = min(params.k - k, params.span);
-  Lines<Format, kHeight / 8, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)},
-                                         epilogue.m);
+  Lines<Format, 2, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
   Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)},
                                         epilogue.n);
   int left = terms - lead;
   ptx::wait_for_earlier_kernels();
 
-  Sums<Format, kHeight, kWidth> sums;
+  Sums<Format, kWidth / 8> sums;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) a.load(step, left), b.load(step, left);
 #pragma unroll 1
   for (int done = 0; done < terms; done += round) {
     a.advance(round), b.advance(round), left -= round;
-    if (Format::kNarrow && done) __syncthreads();
+    if (done) __syncthreads();
 #pragma unroll
     for (int step = 0; step < kSteps && done + own + 16 * step < terms; ++step) {
       Operands<Format, kWidth / 8> operands;
-      uint32_t rows[kHeight / 8][Format::kPlanes][2];
+      uint32_t rows[2][Format::kPlanes][2];
       a.get(rows, step), b.get(operands.b, step);
       // The next round's, into the registers just freed.
       if (done + round < terms) a.load(step, left), b.load(step, left);
-      stack(operands.a, rows[0], rows[kHeight / 8 - 1]);
-      sums.take(params, slabs, step, operands);
+      stack(operands.a, rows[0], rows[1]);
+      sums.take(slabs, step, operands);
     }
-    if (!Format::kNarrow && done) __syncthreads();
-    sums.add(params, slabs, done / kDepth, min(terms - done, round));
+    sums.add(slabs, min(terms - done, round));
   }
   sums.write(epilogue, tile);
 }
 
-template <typename Format, int kHeight, int kWidth>
+template <typename Format, int kWidth>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
-  const Params planned{{settings, "a"},       {settings, "b"},       get("k"),
-                       get("span"),           get("chunk") / kDepth, get("swapped") != 0,
-                       Divider(get("spans")), Schedule(settings),    Epilogue(settings)};
+  const Params planned{{settings, "a"},       {settings, "b"},    get("k"),          get("span"),
+                       Divider(get("spans")), Schedule(settings), Epilogue(settings)};
   void (*const kernels[2][2])(Params) = {
-      {kernel<Format, kHeight, kWidth, false, false>, kernel<Format, kHeight, kWidth, false, true>},
-      {kernel<Format, kHeight, kWidth, true, false>, kernel<Format, kHeight, kWidth, true, true>}};
+      {kernel<Format, kWidth, false, false>, kernel<Format, kWidth, false, true>},
+      {kernel<Format, kWidth, true, false>, kernel<Format, kWidth, true, true>}};
   const Launcher launch(kernels[planned.a.paired][planned.b.paired], planned.schedule.count,
                         32 * get("warps"),
-                        get("warps") * sizeof(typename Sums<Format, kHeight, kWidth>::Shared));
+                        get("warps") * sizeof(typename Sums<Format, kWidth / 8>::Shared));
   return step_in_place(launch, planned);
 }
 

@@ -75,6 +75,24 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int by
                : "memory");
 }
 
+// Starts a copy of 4 or 16 bytes, or of as many zeros unless `reads`. Only 4 go through L1.
+template <int kBytes>
+__device__ __forceinline__ void copy_or_clear(uint32_t to, const void* from, bool reads) {
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+            to),
+        "l"(from), "r"(uint32_t{reads})
+        : "memory");
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" ::"r"(
+            to),
+        "l"(from), "r"(uint32_t{reads})
+        : "memory");
+  }
+}
+
 __device__ __forceinline__ void copy_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -106,6 +106,10 @@ CASES = {
     "fp32, shallow": (FLOAT, "nn", (), 555, 70, 10, "bias", 0),
     "fp32, few rows": (FLOAT, "nn", (2,), 5, 301, 2100, "bias relu", 1),
     "fp32, few rows, pairs": (FLOAT, "nt", (), 13, 1000, 1100, "", 0),
+    "fp32, two rows": (FLOAT, "nt", (), 2, 523, 2052, "bias gelu", 0),
+    "fp32, few rows along N": (FLOAT, "tn", (2, 3), 3, 76, 1221, "bias residual", 1),
+    "fp32, few columns along M": (FLOAT, "tt", (), 300, 7, 9001, "bias", 0),
+    "fp32, few sums": (FLOAT, "on", (), 61, 29, 777, "silu residual", 1),
     "fp32, few columns": (FLOAT, "no", (), 70, 11, 9001, "residual", 0),
     "fp32, narrow": (FLOAT, "nt", (), 3, 3100, 1096, "bias gelu", 0),
     "fp32, narrow in chunks": (FLOAT, "no", (2,), 700, 4, 9004, "bias", 1),
@@ -185,6 +189,26 @@ def test_a_shifted_row_takes_nothing_from_its_neighbours(monkeypatch):
     a[1::2] = torch.inf
     for _, result in each_result(monkeypatch, a, a.new_ones(77, 1024)):
         assert result[::2].eq(77).all() and result[1::2].eq(torch.inf).all()
+
+
+@pytest.mark.parametrize("layout", "nto")
+def test_fp32_keeps_an_infinity_to_its_own_sums(layout, monkeypatch):
+    a, b = operand((), 3, 400, FLOAT, "n"), operand((), 400, 20, FLOAT, layout)
+    a.fill_(1)[1, 70], b.fill_(2)[130, 9] = torch.inf, -torch.inf
+    expected = torch.full((3, 20), 800.0, device="cuda")
+    expected[1], expected[:, 9] = torch.inf, -torch.inf
+    expected[1, 9] = torch.nan
+    for _, result in each_result(monkeypatch, a, b):
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
+@pytest.mark.parametrize("k", [65, 70, 71])
+def test_a_packed_row_takes_nothing_from_the_gap_after_it(dtype, k, monkeypatch):
+    a, b = (torch.full((rows, 75), torch.nan, dtype=dtype, device="cuda") for rows in (150, 137))
+    a, b = a[:, 1 : k + 1].fill_(1), b[:, 2 : k + 2].fill_(3)
+    for tiling, result in each_result(monkeypatch, a, b.T):
+        assert result.eq(3 * k).all(), tiling
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)

@@ -74,8 +74,8 @@ def test_aligned_operands_are_read_in_place(card, a_transposed, b_transposed):
         (4096, 768, 50257, False, [], True, 0),
         (4096, 50257, 768, True, [], False, 15),
         (4096, 50257, 768, False, ["b"], False, 15),
-        (4095, 4095, 4095, False, ["a", "b"], False, 0),
-        (4095, 4095, 2047, False, ["a", "b", "a"], False, 7),  # Seven rows are done apart.
+        (4095, 4095, 4095, False, ["ab"], False, 0),
+        (4095, 4095, 2047, False, ["ab", "a"], False, 7),  # Seven rows are done apart.
         (4096, 16384, 2049, False, ["a"], False, 0),
         (16, 768, 50257, False, ["a"], False, 0),
     ],
@@ -83,7 +83,8 @@ def test_aligned_operands_are_read_in_place(card, a_transposed, b_transposed):
 def test_unaligned_matrices_are_skewed_or_packed(m, n, k, b_transposed, packed, shifted, margin):
     problem = problem_of(matrix(m, k), matrix(k, n, transposed=b_transposed))
     *first, product = (each for each in plan(problem, H100).steps if "reduce" not in each.kernel)
-    assert [step.buffers[0].name for step in first if "pack" in step.kernel] == packed
+    sources = [[each.name for each in step.buffers[::2]] for step in first if "pack" in step.kernel]
+    assert ["".join(names) for names in sources] == packed
     assert (product.kernel.endswith("shifted"), product.settings["margin"]) == (shifted, margin)
 
 
@@ -114,7 +115,9 @@ def test_a_chunk_is_split_only_on_request(card):
         ((1 << 18,), 3, 3, 3, HALF, "tiny"),
         ((), 1 << 22, 3, 3, FLOAT, "shallow"),
         ((), 4096, 2048, 16, FLOAT, "shallow"),
-        ((), 8, 1024, 4096, FLOAT, "strip"),
+        ((), 8, 1024, 4096, FLOAT, "sliver"),
+        ((), 1, 1024, 4096, FLOAT, "sliver"),
+        ((), 16, 256, 1024, FLOAT, "sliver"),
         ((), 40, 4097, 1001, FLOAT, "gather"),
         ((), 5, 501, 2048, BFLOAT, "strip"),
         ((), 5, 4001, 4096, BFLOAT, "gather"),

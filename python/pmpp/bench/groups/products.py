@@ -122,7 +122,7 @@ def groups(seed: int = SEED) -> list[Group]:
             [
                 product(m, n, k, FLOAT, transposed=True).brief()
                 for n, k in ((256, 1024), (768, 3072), (1024, 1024))
-                for m in (1, 8)
+                for m in (1, 8, 16)
             ],
             [Speed("minimum", 0.85, "eager")],
         ),

@@ -11,7 +11,7 @@ from pmpp.core.plan import Buffer, Plan, Step
 from pmpp.ops.grouped.cuda.product import product_of
 from pmpp.ops.grouped.problem import GroupedProblem
 from pmpp.ops.matmul.cuda.ampere import BAND
-from pmpp.ops.matmul.cuda.packing import Scratch, is_transposed, readable
+from pmpp.ops.matmul.cuda.packing import Copy, Scratch, is_transposed, pack, readable
 from pmpp.ops.matmul.cuda.product import MAX_EXTENT, View
 from pmpp.ops.matmul.problem import RADIX
 
@@ -75,22 +75,22 @@ def _steps(
 ) -> list[Step]:
     product, second = product_of(problem, index)
     inner = product.batch[0]
-    steps: list[Step] = []
+    copies: list[Copy] = []
 
     def operand(view: View, rows: int, is_weight: bool) -> tuple[Buffer, tuple[int, ...]]:
         """A group starts anywhere, so what the offsets divide cannot be the contiguous axis."""
-        transposed, packs, wanted = divides is Divides.DEPTH, list[Step](), product
+        transposed, needed, wanted = divides is Divides.DEPTH, list[Copy](), product
         if is_weight and product.form == "pieces":  # The kernel cuts it, and reads it as for TF32.
             wanted = replace(product, tf32=True)
             transposed |= view.row == view.itemsize != view.column
         if product.k and inner and transposed:
             across = replace(wanted, k=rows)
-            lines, packs = readable(view.transposed(), product.k, across, scratch, False, True)
+            lines, needed = readable(view.transposed(), product.k, across, scratch, False, True)
             view = lines.transposed()
         elif product.k and inner:
-            view, packs = readable(view, rows, wanted, scratch, False, not is_weight)
+            view, needed = readable(view, rows, wanted, scratch, False, not is_weight)
             transposed = is_transposed(view, product.k)
-        steps.extend(packs)
+        copies.extend(needed)
         pitch = view.column if transposed else view.row
         return view.buffer, (rows, transposed, pitch, view.inner, view.plane, view.outer)
 
@@ -119,4 +119,4 @@ def _steps(
     out = product.out.buffer
     sums = [out._replace(name=x) if problem.keeps_sums else out for x in ("second", "third")]
     buffers = [a[0], b[0], up[0], Buffer("offsets"), *sums, *product.epilogue_buffers()]
-    return [*steps, Step(f"grouped_ampere_{product.form}_{side}", buffers, settings)]
+    return [*pack(copies), Step(f"grouped_ampere_{product.form}_{side}", buffers, settings)]

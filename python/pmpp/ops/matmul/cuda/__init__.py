@@ -10,6 +10,7 @@ from pmpp.ops.matmul.cuda import (
     narrow,
     planner,
     shallow,
+    sliver,
     strip,
     tiny,
 )
@@ -18,6 +19,7 @@ from pmpp.ops.matmul.cuda import (
 FAMILIES: planner.Families = (
     tiny.FAMILY,
     shallow.FAMILY,
+    sliver.FAMILY,
     narrow.FAMILY,
     strip.FAMILY,
     gather.FAMILY,

@@ -10,7 +10,15 @@ from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.core.plan import Step
 from pmpp.csrc.variants import NARROW_WIDTHS
 from pmpp.ops.matmul.cuda.family import Family
-from pmpp.ops.matmul.cuda.packing import Scratch, copied, in_lines, is_transposed, readable
+from pmpp.ops.matmul.cuda.packing import (
+    Copy,
+    Scratch,
+    copied,
+    in_lines,
+    is_transposed,
+    pack,
+    readable,
+)
 from pmpp.ops.matmul.cuda.product import MAX_EXTENT, Product, View
 from pmpp.ops.matmul.cuda.spans import in_spans, most_splits, span_of
 from pmpp.ops.matmul.problem import RADIX
@@ -24,8 +32,8 @@ FEW_ROWS = 2048
 FEW_SUMS, FEW_COLUMNS = 1 << 17, 64
 #: The kernel cuts this many columns itself as fast as DRAM delivers the wide operand.
 MOST_UNCUT_COLUMNS = 4
-#: `strip` serves this many columns too. It needs one launch less, and its tiles are lower.
-STRIP_COLUMNS, FEWEST_BLOCKS = 8, 66
+#: `sliver` serves this many columns at any size. It needs no copy, and its tiles are lower.
+SLIVER_COLUMNS, FEWEST_BLOCKS = 8, 66
 
 
 class Tiling(NamedTuple):
@@ -56,17 +64,17 @@ TILINGS = (*map(Tiling, NARROW_WIDTHS), *(Tiling(x, halved=True) for x in NARROW
 def accepts(product: Product, card: Card) -> bool:
     if card.arch != 90 or product.form != "pieces":
         return False
-    tall, k = _upright(product), product.k
+    tall, k = product.upright(), product.k
     rows, columns = (math.prod(view.stored(tall.batch)) for view in (tall.a, tall.b))
     rows, columns = rows * tall.m, columns * tall.n
     if not (HEIGHT <= tall.m < MAX_EXTENT // 2 and DEPTH <= k < MAX_EXTENT // 2):
         return False
-    is_small = rows <= FEW_ROWS and tall.n > STRIP_COLUMNS
+    is_small = rows <= FEW_ROWS and tall.n > SLIVER_COLUMNS
     if is_small and k > product.chunk and columns > FEW_COLUMNS and rows * columns <= FEW_SUMS:
         return True
     if tall.n > MOST_COLUMNS or rows < 4 * columns or not (is_small or _is_read_in_place(tall)):
         return False
-    if tall.n > STRIP_COLUMNS:
+    if tall.n > SLIVER_COLUMNS:
         return rows * k >= 1 << 19
     spans = max(ceil_div(k, product.chunk), most_splits(product))
     return (
@@ -75,7 +83,7 @@ def accepts(product: Product, card: Card) -> bool:
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
-    tall = _upright(product)
+    tall = product.upright()
     for tiling in TILINGS:
         yield tiling
         if product.k > product.chunk:
@@ -90,7 +98,7 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
     """Nanoseconds on the busiest multiprocessor, or for DRAM if that takes longer."""
     span = min(tiling.span(product), product.k)
     spans = ceil_div(product.k, span)
-    tiles = _upright(product).tiles(tiling.tile) * spans
+    tiles = product.upright().tiles(tiling.tile) * spans
     tile = ceil_div(span, tiling.depth) * (440 + 8 * tiling.width) + 10 * tiling.width
     on_chip, dram = ceil_div(tiles, card.multiprocessors) * tile, product.operand_bytes / 3000
     reduce = 2000 + spans * product.part_bytes / 1500 if spans > 1 else 0
@@ -99,23 +107,23 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
 
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
     """Only the short operand is cut into planes. The wide one is copied if TMA cannot read it."""
-    tall = _upright(product)
+    tall = product.upright()
     wide, short = tall.a, tall.b
-    packs: list[Step] = []
+    copies: list[Copy] = []
     if not _is_read_in_place(tall):
-        wide, packs = copied(wide, tall.m, tall, scratch, may_transpose=True, cuts=False)
+        wide, copies = copied(wide, tall.m, tall, scratch, may_transpose=True, cuts=False)
     if tall.n > MOST_UNCUT_COLUMNS:
         short, cuts = readable(short, tall.n, tall, scratch, by_tma=True, along_k=True)
-        packs += cuts
+        copies += cuts
     a, b = (wide, short) if tall is product else (short, wide)
-    return replace(product, a=a, b=b), packs
+    return replace(product, a=a, b=b), pack(copies)
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
     span, tile, batch = tiling.span(product), tiling.tile, product.batch
 
     def launch(product: Product, spans: int) -> Step:
-        tall, k = _upright(product), product.k
+        tall, k = product.upright(), product.k
         wide, planes, transposed = tall.a, tall.b, is_transposed(tall.a, k)
         length, lines, pitch = (tall.m, k, wide.column) if transposed else (k, tall.m, wide.row)
         wide_box = (DEPTH if transposed else HEIGHT // 2, 1)
@@ -146,11 +154,6 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
         return Step(f"matmul_narrow_pieces_{tiling.width}", buffers, settings)
 
     return in_spans(product, span, scratch, launch)
-
-
-def _upright(product: Product) -> Product:
-    """The product with its shorter side across."""
-    return product.transposed() if product.m < product.n else product
 
 
 def _is_read_in_place(tall: Product) -> bool:

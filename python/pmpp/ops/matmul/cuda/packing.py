@@ -1,15 +1,24 @@
 """Which operands the tensor core kernels read in place, and the packing pass for the others."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from pmpp.core.card import Card
-from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
-from pmpp.core.plan import Buffer, Settings, Step
+from pmpp.core.geometry import VECTOR_BYTES, round_up
+from pmpp.core.plan import Buffer, Step
 from pmpp.ops.matmul.alignment import LINE_BYTES, packed_pitch
 from pmpp.ops.matmul.cuda.product import Product, View
 
-#: The threads of a block in pack.cuh.
-PACK_THREADS = 256
+
+class Copy(NamedTuple):
+    """Matrices to be copied into aligned rows, in pieces if `target` has planes."""
+
+    source: View
+    target: View
+    rows: int
+    columns: int
+    batch: tuple[int, int]
 
 
 class Scratch:
@@ -31,9 +40,9 @@ def is_transposed(view: View, k: int) -> bool:
 
 def packed(product: Product, scratch: Scratch, by_tma: bool) -> tuple[Product, list[Step]]:
     """`product` with operands that TMA, or else `cp.async`, can read, and the steps for that."""
-    a, packs_a = readable(product.a, product.m, product, scratch, by_tma, along_k=False)
-    b, packs_b = readable(product.b, product.n, product, scratch, by_tma, product.margin > 0)
-    return replace(product, a=a, b=b), packs_a + packs_b
+    a, copies_a = readable(product.a, product.m, product, scratch, by_tma, along_k=False)
+    b, copies_b = readable(product.b, product.n, product, scratch, by_tma, product.margin > 0)
+    return replace(product, a=a, b=b), pack(copies_a + copies_b)
 
 
 def needs_packing(product: Product, card: Card) -> bool:
@@ -42,8 +51,8 @@ def needs_packing(product: Product, card: Card) -> bool:
 
 def readable(
     view: View, rows: int, product: Product, scratch: Scratch, by_tma: bool, along_k: bool
-) -> tuple[View, list[Step]]:
-    """`view` if the kernel can read it, or else a copy and the step that makes it.
+) -> tuple[View, list[Copy]]:
+    """`view` if the kernel can read it, or else a copy, with what `pack` needs to make it.
 
     `along_k` asks for a result that is contiguous along K.
     """
@@ -58,13 +67,13 @@ def readable(
 
 def copied(
     view: View, rows: int, product: Product, scratch: Scratch, may_transpose: bool, cuts: bool
-) -> tuple[View, list[Step]]:
-    """A copy in aligned lines, which `cuts` into planes or keeps the values, and its step."""
+) -> tuple[View, list[Copy]]:
+    """A copy in aligned lines, which `cuts` into planes or keeps the values."""
     if may_transpose and rows > 1 and view.row == view.itemsize != view.column:
-        copy, step = _pack(view.transposed(), product.k, rows, product.batch, cuts, scratch)
-        return copy.transposed(), [step]
-    copy, step = _pack(view, rows, product.k, product.batch, cuts, scratch)
-    return copy, [step]
+        copy = _copy(view.transposed(), product.k, rows, product.batch, cuts, scratch)
+        return copy.target.transposed(), [copy]
+    copy = _copy(view, rows, product.k, product.batch, cuts, scratch)
+    return copy.target, [copy]
 
 
 def in_lines(view: View, lines: int, length: int, by_tma: bool) -> bool:
@@ -73,15 +82,28 @@ def in_lines(view: View, lines: int, length: int, by_tma: bool) -> bool:
     return fits and (lines == 1 or view.row > 0)
 
 
-def _pack(
+def pack(copies: Sequence[Copy]) -> list[Step]:
+    """The one launch that makes up to three `copies`, if there are any."""
+    if not copies:
+        return []
+    settings: dict[str, int | tuple[int, ...]] = {"copies": len(copies)}
+    for index, (source, target, rows, columns, batch) in enumerate(copies):
+        settings[f"from{index}"] = source.strided(columns)
+        settings[f"to{index}"] = target.strided(columns)
+        settings[f"sizes{index}"] = (rows, columns, *batch)
+        settings[f"plane{index}"] = target.plane
+    buffers = [view.buffer for copy in copies for view in (copy.source, copy.target)]
+    return [Step(f"matmul_pack_{copies[0].source.itemsize}", buffers, settings)]
+
+
+def _copy(
     view: View, rows: int, columns: int, batch: tuple[int, int], cuts: bool, scratch: Scratch
-) -> tuple[View, Step]:
+) -> Copy:
     planes, itemsize = (3, 2) if cuts else (1, view.itemsize)
     inner, outer = view.stored(batch)
-    row_bytes = columns * itemsize
-    pitch = packed_pitch(row_bytes)
+    pitch = packed_pitch(columns * itemsize)
     plane = inner * rows * pitch
-    copy = View(
+    target = View(
         scratch.take(outer * planes * plane),
         itemsize,
         row=pitch,
@@ -90,21 +112,4 @@ def _pack(
         outer=planes * plane if outer > 1 else 0,
         plane=plane if planes > 1 else 0,
     )
-    # A transposing block is narrow, so that a warp reads whole sectors down the source's columns.
-    widest = 4 if 0 < view.row < view.column else 32
-    vectors = min(widest, 1 << (ceil_div(row_bytes, VECTOR_BYTES) - 1).bit_length())
-    settings: Settings = {
-        "m": rows,
-        "n": columns,
-        "batch": (inner, outer),
-        "tile": (PACK_THREADS // vectors, vectors * VECTOR_BYTES // itemsize),
-        "classes": 1,
-        "margin": 0,
-        "band": 1,
-        "vectors": vectors,
-        "from": view.strided(columns),
-        "to": copy.strided(columns),
-        "plane": plane,
-    }
-    kernel = f"matmul_pack_{'pieces' if planes > 1 else itemsize}"
-    return copy, Step(kernel, [view.buffer, copy.buffer], settings)
+    return Copy(view, target, rows, columns, (inner, outer))

@@ -158,12 +158,20 @@ class Product:
             residual=self.residual and self.residual.transposed(),
         )
 
+    def upright(self) -> "Product":
+        """This product or its transpose, whichever has its shorter side across."""
+        return self.transposed() if self.m < self.n else self
+
     def typical(self, wide: bool = False) -> "Product":
         """The product that stands for this one's size class.
 
         An N or K that is no multiple of 8, or of 64, stays so, and a sum of one chunk stays one.
+        In fp32 each row has to be cut into pieces, so up to four are a class of their own.
         """
         largest, most = (wide_class, wide_class) if wide else (size_class, batch_class)
+
+        def few(size: int) -> int:
+            return next((x for x in (2, 3, 4) if self.form == "pieces" and size == x), 0)
 
         def extent(size: int) -> int:
             top = min(largest(size), self.chunk) if size <= self.chunk else largest(size)
@@ -173,8 +181,8 @@ class Product:
 
         return replace(
             self,
-            m=largest(self.m),
-            n=extent(self.n),
+            m=few(self.m) or largest(self.m),
+            n=few(self.n) or extent(self.n),
             k=extent(self.k),
             batch=(most(self.batch[0]), most(self.batch[1])),
             a=self.a.typical(),

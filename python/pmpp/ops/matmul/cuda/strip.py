@@ -1,18 +1,16 @@
-"""The family for products with few rows or few columns, whose warps share out the slabs of K."""
+"""The family for small 16-bit products with a short side, whose warps share out the slabs of K."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.csrc.variants import strip_tiles
+from pmpp.csrc.variants import STRIP_WIDTHS
 from pmpp.ops.matmul.cuda.family import Family
 from pmpp.ops.matmul.cuda.packing import Scratch, needs_packing
 from pmpp.ops.matmul.cuda.product import Product
 from pmpp.ops.matmul.cuda.spans import in_spans, most_splits, span_of
-from pmpp.ops.matmul.problem import RADIX
 
 HEIGHT, DEPTH = 16, 64
 #: The warps whose registers fill a multiprocessor.
@@ -21,43 +19,30 @@ WARPS = 16
 
 class Tiling(NamedTuple):
     warps: int
-    #: Whether a block adds up a whole group of chunks.
-    folds: bool = False
     splits: int = 1
-    #: Of a tile.
-    height: int = HEIGHT
-
-    def span(self, product: Product) -> int:
-        return product.chunk * RADIX if self.folds else span_of(product, self.splits)
 
 
 def accepts(product: Product, card: Card) -> bool:
-    tall, tile = _upright(product)
-    if product.tf32 or product.keeps_sums or tall.n > tile[1]:
+    tall, tile = product.upright(), _tile(product)
+    if product.a.itemsize != 2 or product.keeps_sums or tall.n > tile[1]:
         return False
-    if product.form == "pieces":
-        return True
     # It saves latency alone: over more slabs, `gather` and `tiny` take fewer instructions.
     slabs = tall.tiles(tile) * ceil_div(product.k, DEPTH)
     return slabs <= 2 * WARPS * card.multiprocessors and needs_packing(product, card)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
-    heights = dict.fromkeys(height for height, _ in strip_tiles(product.form))
-    for height, warps in itertools.product(heights, (1, 2, 4, 8, 16)):
-        tall, tile = _upright(product, height)
-        yield (tiling := Tiling(warps, height=height))
-        if product.k > product.chunk and product.form == "pieces":
-            yield tiling._replace(folds=True)
-        blocks = WARPS // warps * card.multiprocessors // tall.tiles(tile)
+    for warps in 1, 2, 4, 8, 16:
+        yield Tiling(warps)
+        blocks = WARPS // warps * card.multiprocessors // product.upright().tiles(_tile(product))
         if (splits := min(blocks, most_splits(product))) > 1:
-            yield tiling._replace(splits=splits)
+            yield Tiling(warps, splits)
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
     """Cycles on the busiest multiprocessor."""
-    tall, tile = _upright(product, tiling.height)
-    span = min(tiling.span(product), product.k)
+    tall, tile = product.upright(), _tile(product)
+    span = min(span_of(product, tiling.splits), product.k)
     spans, slabs = ceil_div(product.k, span), ceil_div(span, DEPTH)
     blocks = ceil_div(tall.tiles(tile) * spans, card.multiprocessors)
     waves = ceil_div(blocks, WARPS // tiling.warps)
@@ -67,10 +52,10 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    span = tiling.span(product)
+    span, tile = span_of(product, tiling.splits), _tile(product)
 
     def launch(product: Product, spans: int) -> Step:
-        tall, tile = _upright(product, tiling.height)
+        tall = product.upright()
         settings = {
             **tall.settings(tile),
             "a": tall.a.strided(tall.k),
@@ -78,21 +63,18 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "k": tall.k,
             "span": span,
             "spans": spans,
-            "chunk": tall.chunk,
-            "swapped": tall is not product,
             "warps": tiling.warps,
         }
         buffers = [tall.a.buffer, tall.b.buffer, *tall.epilogue_buffers()]
-        return Step(f"matmul_strip_{product.form}_{tile[0]}x{tile[1]}", buffers, settings)
+        return Step(f"matmul_strip_{product.form}_{tile[1]}", buffers, settings)
 
     return in_spans(product, span, scratch, launch)
 
 
-def _upright(product: Product, height: int = HEIGHT) -> tuple[Product, tuple[int, int]]:
-    """The product with its shorter side across, and its tile."""
-    tall = product.transposed() if product.m < product.n else product
-    tiles = [tile for tile in strip_tiles(product.form) if tile[0] == height]
-    return tall, next((tile for tile in tiles if tile[1] >= tall.n), tiles[-1])
+def _tile(product: Product) -> tuple[int, int]:
+    """Of the upright product."""
+    columns = min(product.m, product.n)
+    return HEIGHT, next((each for each in STRIP_WIDTHS if each >= columns), STRIP_WIDTHS[-1])
 
 
 FAMILY = Family(Tiling, accepts, candidates, cost, steps)

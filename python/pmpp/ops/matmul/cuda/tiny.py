@@ -18,7 +18,7 @@ DEPTH = 64
 SIDES = (1, 2, 4, 8)
 #: Warps on each multiprocessor that keep enough loads in flight, and that are worth starting.
 WARPS, FEWEST_LONE_WARPS = 16, 6
-#: With so few for each multiprocessor, `strip` is faster: it loads all of a chunk at once.
+#: With so few for each multiprocessor, `strip` and `sliver` are faster: they load a chunk at once.
 FEW_CHUNKS = 2
 #: Each tile reads its lines again, so a larger result is better served by larger tiles.
 MOST_TILES = 9
