@@ -25,13 +25,15 @@ pytestmark = pytest.mark.slow
 
 #: Bytes of stack for a kernel: room for a few spills, but not for an array that left its registers.
 STACK = 32
-#: The kernels known to need more, by a pattern for their mangled names.
+#: The kernels known to need more, by a pattern for the card and the mangled name.
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
     r"6reduce.*4foldI": 784,
     # These spill at their cap on registers: heads of 256, and the widest narrow tile of fp32.
     r"attention_kernel.*Li256E": 80,
     r"6narrow.*ShapeILi32E": 40,
+    # So does the widest strip with neither operand in pairs, on this card but not on Hopper.
+    r"sm_120 .*5strip.*Li16ELb0ELb0E": 96,
 }
 
 
@@ -90,8 +92,9 @@ def check_plans(read):
         assert expected in verdict
 
 
-def stack_for(name):
-    return next((size for kind, size in LARGER_STACKS.items() if re.search(kind, name)), STACK)
+def stack_for(name, arch):
+    kernel = f"sm_{arch} {name}"
+    return next((size for kind, size in LARGER_STACKS.items() if re.search(kind, kernel)), STACK)
 
 
 def check_machine_code(path, arch):
@@ -100,7 +103,8 @@ def check_machine_code(path, arch):
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
-    assert stacks and not [(name, size) for name, size in stacks if int(size) > stack_for(name)]
+    assert stacks
+    assert not [(name, size) for name, size in stacks if int(size) > stack_for(name, arch)]
 
 
 def test_library_builds_for_hopper_loads_and_reads_every_plan(tmp_path, request):
