@@ -21,8 +21,8 @@ class Family(NamedTuple):
     variants: Mapping[str, str]
     #: Fewer to a source file spread over more cores; more share the reading of the headers.
     per_unit: int = 4
-    #: Whether the header's whole folder is compiled for sm_90a alone, as wgmma needs.
-    hopper_only: bool = False
+    #: The compute capabilities that the header's whole folder is compiled for; None for all.
+    architectures: tuple[int, ...] | None = None
 
     @property
     def folder(self) -> str:
@@ -60,7 +60,7 @@ _FORMATS = {
     "float16": ("Float16", 64),
     "bfloat16": ("BFloat16", 64),
     "tf32": ("TFloat32", 32),
-    "pieces": ("Float32Pieces", 64),
+    "pieces": ("BFloat16x3", 64),
 }
 _SIXTEEN_BIT = ("float16", "bfloat16")
 #: By a tile of gather.cuh: a consumer warp's rows and columns, and the warps in a team of loaders.
@@ -116,8 +116,8 @@ def _grayscale(kernel: str, prepare: str, *pairs: tuple[str, str]) -> dict[str, 
 #: The slowest to compile come first, so that the build does not end on one of them.
 FAMILIES = {
     "matmul_fitted": Family(
-        "matmul/fitted/kernel.cuh",
-        "matmul::fitted",
+        "gemm/sm90/swap_ab/kernel.cuh",
+        "gemm::sm90_swap_ab",
         {
             f"matmul_fitted_{form}_{stack}x{tokens}" + "_folding" * folds + "_grouped" * grouped: (
                 f"prepare<Shape<{_FORMATS[form][0]}, {stack}, {tokens}, {folds}, {grouped}>>"
@@ -127,11 +127,11 @@ FAMILIES = {
             for grouped in (0, 1)
         },
         per_unit=1,
-        hopper_only=True,
+        architectures=(90,),
     ),
     "matmul_hopper": Family(
-        "matmul/hopper/kernel.cuh",
-        "matmul::hopper",
+        "gemm/sm90/general/kernel.cuh",
+        "gemm::sm90_general",
         {
             **_hopper(_SIXTEEN_BIT, (64, 16, 256), (64, 32, 128), (64, 32, 256), (64, 64, 64)),
             **_hopper(_SIXTEEN_BIT, (64, 64, 128), (64, 96, 64), (64, 128, 64), (64, 160, 64)),
@@ -142,7 +142,7 @@ FAMILIES = {
             **_hopper(["tf32"], (64, 64, 32), (64, 256, 32)),
         },
         per_unit=5,
-        hopper_only=True,
+        architectures=(90,),
     ),
     # By the dtype and the most columns in a head.
     "attention": Family(
@@ -154,7 +154,7 @@ FAMILIES = {
             for dtype in _SIXTEEN_BIT
         },
         per_unit=3,
-        hopper_only=True,
+        architectures=(90,),
     ),
     "attention_scan": Family(
         "attention/scan.cuh",
@@ -163,23 +163,23 @@ FAMILIES = {
             f"attention_scan_{dtype}": f"prepare_scan<{_TYPES.get(dtype, 'uint8_t')}>"
             for dtype in ("bool", *_SIXTEEN_BIT, "float32")
         },
-        hopper_only=True,
+        architectures=(90,),
     ),
     "attention_merge": Family(
         "attention/merge.cuh",
         "attention",
         {f"attention_merge_{dtype}": f"prepare_merge<{_TYPES[dtype]}>" for dtype in _SIXTEEN_BIT},
-        hopper_only=True,
+        architectures=(90,),
     ),
     "attention_pack": Family(
         "attention/pack.cuh",
         "attention",
         {f"attention_pack_{size}": f"prepare_pack<Unsigned<{size}>>" for size in (1, 2, 4)},
-        hopper_only=True,
+        architectures=(90,),
     ),
     "matmul_ampere": Family(
-        "matmul/ampere.cuh",
-        "matmul::ampere",
+        "gemm/sm80/multistage.cuh",
+        "gemm::sm80_multistage",
         {
             **_ampere(_SIXTEEN_BIT, side=64, stages=4),
             **_ampere(_SIXTEEN_BIT, side=128, stages=3),
@@ -188,8 +188,8 @@ FAMILIES = {
         per_unit=3,
     ),
     "grouped_ampere": Family(
-        "grouped/ampere.cuh",
-        "matmul::ampere",
+        "gemm/sm80/grouped.cuh",
+        "gemm::sm80_multistage",
         {
             **_ampere([*_SIXTEEN_BIT, "tf32"], side=64, stages=4, op="grouped"),
             **_ampere(_SIXTEEN_BIT, side=128, stages=3, op="grouped"),
@@ -198,8 +198,8 @@ FAMILIES = {
         per_unit=3,
     ),
     "matmul_gather": Family(
-        "matmul/gather.cuh",
-        "matmul::gather",
+        "gemm/sm80/strided.cuh",
+        "gemm::strided",
         {
             f"matmul_gather_{form}_{tile[0]}x{tile[1]}": (
                 "prepare<Shape<{}, {}, {}, {}, {}, {}>>".format(
@@ -212,8 +212,8 @@ FAMILIES = {
         per_unit=5,
     ),
     "matmul_shallow": Family(
-        "matmul/shallow.cuh",
-        "matmul::shallow",
+        "gemm/sm80/small_k.cuh",
+        "gemm::small_k",
         {
             f"matmul_shallow_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
             for form in (*_SIXTEEN_BIT, "pieces")
@@ -222,8 +222,8 @@ FAMILIES = {
         per_unit=5,
     ),
     "matmul_strip": Family(
-        "matmul/strip.cuh",
-        "matmul::strip",
+        "gemm/sm80/skinny.cuh",
+        "gemm::skinny",
         {
             f"matmul_strip_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
             for form in _SIXTEEN_BIT
@@ -232,8 +232,8 @@ FAMILIES = {
     ),
     # By a tile's rows, the values that a lane copies at once, and whether those run across K.
     "matmul_sliver": Family(
-        "matmul/sliver/kernel.cuh",
-        "matmul::sliver",
+        "gemm/sm80/gemv_fp32/kernel.cuh",
+        "gemm::gemv_fp32",
         {
             f"matmul_sliver_pieces_{height}_{run}" + "_transposed" * transposed: (
                 f"prepare<{height}, {run}, {transposed}>"
@@ -244,24 +244,24 @@ FAMILIES = {
         },
     ),
     "matmul_narrow": Family(
-        "matmul/narrow/kernel.cuh",
-        "matmul::narrow",
+        "gemm/sm90/skinny_fp32/kernel.cuh",
+        "gemm::sm90_skinny_fp32",
         {f"matmul_narrow_pieces_{width}": f"prepare<{width}>" for width in NARROW_WIDTHS},
-        hopper_only=True,
+        architectures=(90,),
     ),
     "matmul_tiny": Family(
-        "matmul/tiny.cuh",
-        "matmul::tiny",
+        "gemm/sm80/small_mn.cuh",
+        "gemm::small_mn",
         {f"matmul_tiny_{x}": f"prepare<{_FORMATS[x][0]}>" for x in (*_SIXTEEN_BIT, "pieces")},
     ),
     "matmul_pack": Family(
-        "matmul/pack.cuh",
-        "matmul",
+        "gemm/common/pack.cuh",
+        "gemm",
         {"matmul_pack_2": "prepare<uint16_t>", "matmul_pack_4": "prepare<uint32_t>"},
     ),
     "matmul_reduce": Family(
-        "matmul/reduce.cuh",
-        "matmul",
+        "gemm/common/split_k_reduce.cuh",
+        "gemm",
         {
             "matmul_reduce_float16": "prepare<Float16>",
             "matmul_reduce_bfloat16": "prepare<BFloat16>",

@@ -4,7 +4,6 @@ from typing import Any
 
 from pmpp.core.op import Op
 from pmpp.core.triton import Kernel
-from pmpp.ops.anchored import op as anchored
 from pmpp.ops.attention import op as attention
 from pmpp.ops.gated import op as gated
 from pmpp.ops.grayscale import op as grayscale
@@ -12,6 +11,7 @@ from pmpp.ops.grouped import op as grouped
 from pmpp.ops.grouped import over_k
 from pmpp.ops.matmul import activated
 from pmpp.ops.matmul import op as matmul
+from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
 from pmpp.ops.reduce import op as reduce
 from pmpp.ops.routing import combine, spread
 from pmpp.ops.vadd import op as vadd
@@ -31,7 +31,7 @@ ALL = (
     combine.OP,
     reduce.OP,
     attention.OP,
-    anchored.OP,
+    padding_invariant_bmm.OP,
 )
 
 #: The public ops, by name.

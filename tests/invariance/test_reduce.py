@@ -8,7 +8,7 @@ from pmpp.core.card import H100
 from pmpp.csrc.variants import VARIANTS
 from pmpp.ops.reduce import cuda
 from pmpp.ops.reduce.op import OP
-from pmpp.ops.reduce.problem import ELEMENTWISE, KINDS, describe
+from pmpp.problems.reduce import ELEMENTWISE, KINDS, describe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -18,14 +18,16 @@ ALLOWED = {
     "torch_private": set(),
     "native": {"csrc", "files", "file_lock"},
     "core": {"torch_private", "native"},
-    "triton_ops": {"core", "ops"},
-    "ops": {*BELOW_OPS, "triton_ops"},
+    "problems": {"core"},
+    "triton_ops": {"core", "problems"},
+    "gemm": {"core", "csrc", "problems"},
+    "ops": {*BELOW_OPS, "problems", "gemm", "triton_ops"},
     "registration": {"core", "torch_private"},
     "tuning": {"core", "native", "files", "file_lock", "bench.timing"},
     "catalog": {"core", "ops", "registration", "tuning"},
     "nn": {"torch_private", "ops.gated.function", "ops.grouped.function"},
     "graphs": {"torch_private", "invariance.switch"},
-    "invariance": {*BELOW_OPS, "native", "ops", "registration.after_import"},
+    "invariance": {*BELOW_OPS, "native", "problems", "ops", "registration.after_import"},
 }
 #: Those of named tuples, which are public, and those of transformers.
 NOT_TORCHS = re.compile(r"_(replace|asdict|fields|make|experts_implementation.*|.*apply_gate)")

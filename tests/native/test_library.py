@@ -129,7 +129,7 @@ def test_library_builds_for_hopper_loads_and_reads_every_plan(tmp_path, request)
 def test_a_variant_of_each_family_compiles_for_the_oldest_and_newest_cards(arch, tmp_path):
     """A family's variants share their source, so all of them would only take five times as long."""
     recipe = Recipe.read(build.SOURCES, (arch,))
-    portable = [family for family in FAMILIES.values() if not family.hopper_only]
+    portable = [family for family in FAMILIES.values() if not family.architectures]
     units = dict(family.unit([*family.variants][-1:]) for family in portable)
     written = [unit for unit in recipe.units() if (build.SOURCES / unit).exists()]
     write_files(tmp_path, {**recipe.files, **units})

@@ -12,7 +12,7 @@ from support.triton_compile import CARDS
 from pmpp.catalog import OPS
 from pmpp.core import backends
 from pmpp.graphs.signature import Signature
-from pmpp.ops.matmul import problem
+from pmpp.problems import matmul as problem
 from pmpp.triton_ops.matmul.launch import route, takes_tma
 from pmpp.triton_ops.tma import may_use_tma
 

@@ -5,8 +5,8 @@ import torch
 
 from pmpp.core.unrouted import unrouted
 from pmpp.invariance import dispatch, install
-from pmpp.ops.anchored import op as anchored
 from pmpp.ops.matmul import op as matmul
+from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
 from pmpp.ops.reduce.formula import fold
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -57,7 +57,9 @@ def invariant_device(device, monkeypatch):
 
     That leaves the routes under test: whatever slips past them runs on torch, and changes bits.
     """
-    stand_ins = [(matmul.OP, _matmul), (anchored.OP, _anchored)] if device == "cpu" else []
+    stand_ins = (
+        [(matmul.OP, _matmul), (padding_invariant_bmm.OP, _anchored)] if device == "cpu" else []
+    )
     for op, formula in stand_ins:
         monkeypatch.setitem(vars(op), "formula", formula)
         monkeypatch.setitem(vars(op), "shortcut", None)

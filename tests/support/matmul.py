@@ -6,7 +6,7 @@ import math
 import torch
 
 from pmpp.core.card import card_of
-from pmpp.ops.matmul.problem import describe
+from pmpp.problems.matmul import describe
 
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
 DTYPES = (HALF, BFLOAT, FLOAT)

@@ -29,7 +29,7 @@ STAND_IN = {
     """,
     "variants.py": (
         "from types import SimpleNamespace as Family\n"
-        "FAMILIES = {'hopper': Family(folder='kernels/hopper/', hopper_only=True, units=dict)}"
+        "FAMILIES = {'hopper': Family(folder='kernels/hopper/', architectures=(90,), units=dict)}"
     ),
 }
 

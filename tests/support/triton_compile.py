@@ -20,12 +20,12 @@ from support import run_python
 
 #: An A100, an RTX 3090, an L4, an H100, a B200 and an RTX 5090.
 CARDS = {
-    80: Card(arch=80, multiprocessors=108, shared_memory=166_912, l2_bytes=40 << 20),
-    86: Card(arch=86, multiprocessors=82, shared_memory=101_376, l2_bytes=6 << 20),
-    89: Card(arch=89, multiprocessors=58, shared_memory=101_376, l2_bytes=48 << 20),
+    80: Card(arch=80, num_sms=108, shared_memory=166_912, l2_bytes=40 << 20),
+    86: Card(arch=86, num_sms=82, shared_memory=101_376, l2_bytes=6 << 20),
+    89: Card(arch=89, num_sms=58, shared_memory=101_376, l2_bytes=48 << 20),
     90: H100,
-    100: Card(arch=100, multiprocessors=148, shared_memory=232_448, l2_bytes=126 << 20),
-    120: Card(arch=120, multiprocessors=170, shared_memory=101_376, l2_bytes=96 << 20),
+    100: Card(arch=100, num_sms=148, shared_memory=232_448, l2_bytes=126 << 20),
+    120: Card(arch=120, num_sms=170, shared_memory=101_376, l2_bytes=96 << 20),
 }
 _TENSOR_MEMORY_COLUMNS = 512
 

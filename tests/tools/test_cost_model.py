@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pmpp.ops.matmul.cuda.fitted.cost import COSTS
+from pmpp.gemm.sm90.swap_ab.cost import COSTS
 
 MEAN_REGRET = 1.03
 

@@ -8,7 +8,7 @@ from support.matmul import fp32_precision
 
 import pmpp
 from pmpp.core.op import allocate
-from pmpp.ops.matmul import cuda as matmul
+from pmpp.gemm import select as matmul
 from trust.cases import OPS, Memory
 
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from unittest import mock
 
 from pmpp.core.errors import Unsupported
-from pmpp.ops.matmul import cuda as matmul
-from pmpp.ops.matmul.cuda import hopper
-from pmpp.ops.matmul.cuda.packing import Scratch
-from pmpp.ops.matmul.cuda.product import products
+from pmpp.gemm import select as matmul
+from pmpp.gemm.packing import Scratch
+from pmpp.gemm.product import products
+from pmpp.gemm.sm90 import general as hopper
 from trust import calls, random_cases
 from trust.cases import OPS
 from trust.draws import FAMILY
@@ -36,12 +36,12 @@ def covering(offers):
 
 def offers(card, backend, op):
     """First for a card with room for one cluster, where a block walks many tiles."""
-    cards = [replace(card, multiprocessors=4), card]
+    cards = [replace(card, num_sms=4), card]
     cards.append(replace(card, arch=80, shared_memory=min(card.shared_memory, 166_912)))
     features = _cuda_features if backend == "cuda" else _triton_features
     cases = [*filter(_is_small, drawn(op, backend, _DRAWS[backend]))]
     for planned, case in itertools.product(cards, cases):
-        case = replace(case, name=f"{case} on {planned.multiprocessors} sm_{planned.arch}")
+        case = replace(case, name=f"{case} on {planned.num_sms} sm_{planned.arch}")
         for each in _with_tilings(replace(case, card=planned)):
             with contextlib.suppress(Unsupported):
                 yield each, features(each)

@@ -35,7 +35,7 @@ def on_any_card(case):
     if case.backend != "cuda" or not case.options.get("batch_invariant", True) or case.seed % 3:
         return case
     few = random.Random(case.seed).choice([4, 6, 12, 30])
-    return replace(case, card=replace(card_of(torch.device("cuda", 0)), multiprocessors=few))
+    return replace(case, card=replace(card_of(torch.device("cuda", 0)), num_sms=few))
 
 
 def check_number(number, device, backend):

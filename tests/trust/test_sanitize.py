@@ -13,8 +13,8 @@ from support.grayscale import DTYPES
 
 from pmpp.core.card import H100
 from pmpp.csrc.variants import VARIANTS
-from pmpp.ops.matmul.cuda.hopper import launch as hopper
-from pmpp.ops.matmul.cuda.hopper.tiling import SHIFTED, TILINGS
+from pmpp.gemm.sm90.general import launch as hopper
+from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
 from pmpp.triton_ops.matmul import configs
 from trust import calls, drawn, sanitize, variants, workers
 from trust.cases import Case, Layout

@@ -11,20 +11,18 @@ from support.matmul import BFLOAT, FLOAT, HALF
 
 from pmpp.core.geometry import ceil_div
 from pmpp.csrc.variants import GATHER_TILES, SHALLOW_WIDTHS, SLIVER_HEIGHTS
-from pmpp.ops.matmul.cuda import (
-    ampere,
-    fitted,
-    gather,
-    hopper,
-    narrow,
-    shallow,
-    sliver,
-    strip,
-    tiny,
-)
-from pmpp.ops.matmul.cuda.hopper.tiling import SHIFTED, TILINGS
-from pmpp.ops.matmul.cuda.packing import Scratch
-from pmpp.ops.matmul.cuda.product import products
+from pmpp.gemm.packing import Scratch
+from pmpp.gemm.product import products
+from pmpp.gemm.sm80 import gemv_fp32 as sliver
+from pmpp.gemm.sm80 import multistage as ampere
+from pmpp.gemm.sm80 import skinny as strip
+from pmpp.gemm.sm80 import small_k as shallow
+from pmpp.gemm.sm80 import small_mn as tiny
+from pmpp.gemm.sm80 import strided as gather
+from pmpp.gemm.sm90 import general as hopper
+from pmpp.gemm.sm90 import skinny_fp32 as narrow
+from pmpp.gemm.sm90 import swap_ab as fitted
+from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
 from trust import drawn
 from trust.calls import cuda_plan, precision_of
 from trust.cases import OPS, Case, Layout
@@ -42,7 +40,7 @@ def cases(card):
     """Every case for a GPU like `card`. They are planned for few multiprocessors."""
     found = [*_cuda_matmul(card), *_odd_matmul(card), *_triton_matmul(card)]
     for backend in "cuda", "triton":
-        found += drawn.covering(_vadd(replace(card, multiprocessors=1), backend))
+        found += drawn.covering(_vadd(replace(card, num_sms=1), backend))
         found += drawn.covering(_grayscale(card, backend))
     others = [op for op in OPS.values() if op.name not in ("vadd", "grayscale")]
     offers = (drawn.offers(card, "cuda", op.name) for op in others if op.cuda)
@@ -201,7 +199,7 @@ def _may_take(case):
     deep = replace(
         product, k=product.k + 4096, chunk=1 << 17 if product.k <= product.chunk else 256
     )
-    found = hopper.candidates(deep, replace(case.card, multiprocessors=1000))
+    found = hopper.candidates(deep, replace(case.card, num_sms=1000))
     splits = case.forced.splits
     return product.k > 0 and any(
         each._replace(splits=splits) == case.forced for each in found if each.splits >= splits
@@ -228,7 +226,7 @@ def _cuda_matmul(card):
                 tile, few = (tiling.side, tiling.side, ampere.DEPTH), card
             else:  # One cluster walks all the tiles, so its ring wraps.
                 sides = tiling.cluster_tile[:: -1 if tiling.transposed else 1]
-                tile, few = (*sides, tiling.depth), replace(card, multiprocessors=tiling.blocks)
+                tile, few = (*sides, tiling.depth), replace(card, num_sms=tiling.blocks)
             case = _matmul("cuda", form, name, SCENES[name], tile, few, forced)
             if case.op != "matmul" and (isinstance(tiling, ampere.Tiling) or "16" not in form):
                 continue
@@ -248,7 +246,7 @@ def _cuda_matmul(card):
 
 def _odd_matmul(card):
     """The kernels for odd products, and each way in which chunks meet."""
-    few = replace(card, multiprocessors=1)  # One block walks all tiles, and reuses every slot.
+    few = replace(card, num_sms=1)  # One block walks all tiles, and reuses every slot.
     names = ["plain", "transposed", "odd", "packed", "few rows", "odd residual", "fp32 result"]
     turns = itertools.cycle(names)
     for form in "float16", "bfloat16", "pieces":
@@ -309,7 +307,7 @@ def _odd_matmul(card):
             yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
         kept, shifted = chunked._replace(epilogue="relu keep"), chunked._replace(layouts="onn")
         folding = SHIFTED[0]._replace(folds=True)
-        few = replace(card, multiprocessors=folding.blocks)
+        few = replace(card, num_sms=folding.blocks)
         yield _matmul("cuda", "bfloat16", "kept chunks", kept, (9, 21, 1032), few, None)
         yield _matmul("cuda", "float16", "folded", shifted, (248, 24, 1032), few, folding)
 
@@ -317,7 +315,7 @@ def _odd_matmul(card):
 def _triton_matmul(card):
     from pmpp.triton_ops.matmul import configs
 
-    few = replace(card, multiprocessors=1)
+    few = replace(card, num_sms=1)
     before_hopper = replace(few, arch=80, shared_memory=min(card.shared_memory, 166_912))
     short = Scene(sizes=lambda m, n, k: (2 * m + 8, n + 8, 40))
     # Up to K = 128, fp32 takes plain multiply-adds.

@@ -71,7 +71,7 @@ def test_each_card_and_version_of_triton_has_its_own_file(monkeypatch):
     assert [
         file_for("NVIDIA H100", H100, "3.6.0"),
         file_for("NVIDIA H200", H100, "3.6.0"),
-        file_for("NVIDIA H100", replace(H100, multiprocessors=16), "3.6.0"),
+        file_for("NVIDIA H100", replace(H100, num_sms=16), "3.6.0"),
         file_for("NVIDIA H100", H100, "3.7.0"),
     ] == [
         "nvidia-h100-sm_90-132-sms-triton-3.6.0.json",

@@ -11,8 +11,8 @@ import numpy as np
 from timings import Shape, Timings, read
 
 from pmpp.core.card import H100
-from pmpp.ops.matmul.cuda.fitted.cost import COSTS, Costs, Load, load_of, time_of
-from pmpp.ops.matmul.cuda.fitted.tiling import Tiling
+from pmpp.gemm.sm90.swap_ab.cost import COSTS, Costs, Load, load_of, time_of
+from pmpp.gemm.sm90.swap_ab.tiling import Tiling
 
 #: An error common to all of a shape's tilings changes no choice, so it counts this much less.
 COMMON_ERROR = 0.25

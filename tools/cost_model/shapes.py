@@ -7,7 +7,7 @@ from timings import Shape
 
 from pmpp.bench.groups.products import LAYERS, ROWS
 from pmpp.core.card import H100
-from pmpp.ops.matmul.cuda.fitted.choice import accepts
+from pmpp.gemm.sm90.swap_ab.choice import accepts
 
 _random = random.Random(1)
 

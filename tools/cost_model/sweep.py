@@ -21,11 +21,11 @@ from timings import PATH, Shape, write
 
 from pmpp.core.card import H100
 from pmpp.core.plan import Step
+from pmpp.gemm.packing import Scratch
+from pmpp.gemm.sm90.swap_ab import choice, launch
+from pmpp.gemm.sm90.swap_ab.tiling import Tiling
 from pmpp.native import build
 from pmpp.native.builder.recipe import Recipe
-from pmpp.ops.matmul.cuda.fitted import choice, launch
-from pmpp.ops.matmul.cuda.fitted.tiling import Tiling
-from pmpp.ops.matmul.cuda.packing import Scratch
 from pmpp.torch_private.measuring import spin
 
 #: In elements: the most of an operand or a result, and all the weights that take turns.

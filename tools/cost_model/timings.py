@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from pmpp.ops.grouped import problem
-from pmpp.ops.grouped.cuda.fitted import work_of
-from pmpp.ops.matmul.cuda.fitted.tiling import Tiling
-from pmpp.ops.matmul.cuda.fitted.work import Work
+from pmpp.gemm.grouped.swap_ab import work_of
+from pmpp.gemm.sm90.swap_ab.tiling import Tiling
+from pmpp.gemm.sm90.swap_ab.work import Work
+from pmpp.problems import grouped as problem
 
 PATH = Path(__file__).with_name("timings.csv.gz")
 

@@ -9,8 +9,8 @@ from triton import next_power_of_2
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div
-from pmpp.ops.attention import problem as problems
-from pmpp.ops.attention.problem import AttentionProblem, Matrices
+from pmpp.problems import attention as problems
+from pmpp.problems.attention import AttentionProblem, Matrices
 from pmpp.triton_ops.attention import kernels, masks
 from pmpp.triton_ops.matmul.launch import Launch
 
@@ -45,7 +45,7 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
     config = _CONFIGS[itemsize, max(key_width, value_width, 64)]
     packs = problem.batches * (problem.heads // packed)
     blocks = packs * ceil_div(problem.queries * packed, config.rows)
-    chunks = problem.parts(blocks, _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors, config.tile)
+    chunks = problem.parts(blocks, _BLOCKS_PER_MULTIPROCESSOR * card.num_sms, config.tile)
     has_vectors = problem.q.has_vectors and problem.k.has_vectors and problem.v.has_vectors
     lanes = VECTOR_BYTES // itemsize if has_vectors else 1
     mask = problem.mask or _ABSENT

@@ -7,7 +7,7 @@ import triton
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES
-from pmpp.ops.grayscale.problem import GrayscaleProblem, Rows
+from pmpp.problems.grayscale import GrayscaleProblem, Rows
 
 _WORD_BYTES = 4
 #: A program of the rows kernel stays in one row, so narrower rows leave most of its lanes idle.

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
-from pmpp.ops.grayscale.problem import TILE_PIXELS, GrayscaleProblem, Rows
+from pmpp.problems.grayscale import TILE_PIXELS, GrayscaleProblem, Rows
 from pmpp.triton_ops.grayscale.configs import Config, choose, is_aligned, lane_pixels, widest_load
 from pmpp.triton_ops.grayscale.kernels import MARGIN, rows_kernel, strided_kernel
 from pmpp.triton_ops.hints import HINTS

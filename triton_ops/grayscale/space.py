@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pmpp.core.card import Card
-from pmpp.ops.grayscale.problem import GrayscaleProblem
+from pmpp.problems.grayscale import GrayscaleProblem
 from pmpp.triton_ops.grayscale.configs import Config, choose, is_aligned, widest_load
 from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, traffic_class, varied
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
-from pmpp.ops.grouped.problem import GroupedProblem
+from pmpp.problems.grouped import GroupedProblem
 from pmpp.triton_ops.matmul import configs as matmul
 from pmpp.triton_ops.matmul.configs import Config
 
@@ -50,7 +50,7 @@ def _fitting(problem: GroupedProblem, card: Card, vectorized: bool) -> list[Conf
 def choose(problem: GroupedProblem, card: Card, vectorized: bool) -> Config:
     def time(config: Config) -> float:
         across = ceil_div(problem.n * problem.weights, config.block_n)
-        waves = math.ceil(problem.likely_row_tiles(config.block_m) * across / card.multiprocessors)
+        waves = math.ceil(problem.likely_row_tiles(config.block_m) * across / card.num_sms)
         area, edge = config.block_m * config.block_n, config.block_m + config.block_n
         ends = _TILE_COST if problem.up is None else _GATED_TILE_COST
         return waves * max(area, _LOAD_COST * edge) * (problem.k + ends * (config.residents == 1))

@@ -10,7 +10,7 @@ from triton import next_power_of_2
 from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import ceil_div
-from pmpp.ops.grouped.problem import GroupedProblem
+from pmpp.problems.grouped import GroupedProblem
 from pmpp.triton_ops.grouped.configs import choose
 from pmpp.triton_ops.grouped.product import grouped_kernel
 from pmpp.triton_ops.matmul import launch as matmul
@@ -88,7 +88,7 @@ def _prepare_product(
     epilogue = matmul.epilogue_arguments(problem, *read, out)
     kernel = matmul.Launch(
         grouped_kernel,
-        min(most, card.multiprocessors * config.residents),
+        min(most, card.num_sms * config.residents),
         card,
         a_strides=a.strides(loads),
         b_strides=b.strides(loads),

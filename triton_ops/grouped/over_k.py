@@ -10,7 +10,7 @@ import triton.language as tl
 from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import ceil_div
-from pmpp.ops.grouped.problem import GroupedProblem
+from pmpp.problems.grouped import GroupedProblem
 from pmpp.triton_ops.matmul import configs, tiles
 from pmpp.triton_ops.matmul import launch as matmul
 from pmpp.triton_ops.matmul.configs import Config, method_of
@@ -65,7 +65,7 @@ def _choose(problem: GroupedProblem, card: Card) -> Config:
         return configs.candidates(problem, card)[-1]
     config = _LONG if problem.k >= _LONG_GROUP * problem.groups else _SHORT
     tile_count = configs.tile_count(problem, config)
-    if min(problem.m, problem.n) <= _SMALL.block_m or tile_count < card.multiprocessors:
+    if min(problem.m, problem.n) <= _SMALL.block_m or tile_count < card.num_sms:
         config = _SMALL
     fitting = configs.fitted(problem, card, config, vectorized=True)
     assert fitting is not None

@@ -9,7 +9,7 @@ import torch
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div, round_up, size_class
-from pmpp.ops.matmul.problem import RADIX, MatmulProblem, Matrices, batch_class
+from pmpp.problems.matmul import RADIX, MatmulProblem, Matrices, batch_class
 from pmpp.triton_ops.tma import has_tma
 
 
@@ -213,7 +213,7 @@ def _cheapest(problem: MatmulProblem, card: Card, vectorized: bool) -> tuple[Con
     for config in candidates(problem, card, vectorized):
         if config.block_m < _FULL_RATE_ROWS <= problem.m:
             continue
-        splits = card.multiprocessors // tile_count(problem, config)
+        splits = card.num_sms // tile_count(problem, config)
         is_small = config.block_m * config.block_n <= _SCALAR_MAX_AREA
         if is_small and splits and problem.k <= config.block_k:
             # A program that loads once would only wait for its descriptors.
@@ -250,7 +250,7 @@ def _sums_fit(problem: MatmulProblem, span: int) -> bool:
 def modelled_time(problem: MatmulProblem, card: Card, config: Config, span: int) -> float:
     """Time on the busiest multiprocessor, in multiply-adds."""
     splits = max(ceil_div(problem.k, span), 1)
-    waves = ceil_div(tile_count(problem, config) * splits, card.multiprocessors)
+    waves = ceil_div(tile_count(problem, config) * splits, card.num_sms)
     area, edge = config.block_m * config.block_n, config.block_m + config.block_n
     # There are six products for every three pieces that are loaded.
     load = _LOAD_COST / 2 if method_of(problem) == "pieces" else _LOAD_COST

@@ -6,7 +6,7 @@ Kernels that use this are compiled without FMA contraction, which could differ b
 import triton
 import triton.language as tl
 
-from pmpp.ops.matmul import problem
+from pmpp.problems import matmul as problem
 from pmpp.triton_ops.matmul.tiles import (
     device_function,
     load_tile,

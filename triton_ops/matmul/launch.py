@@ -9,7 +9,7 @@ import torch
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
-from pmpp.ops.matmul.problem import RADIX, MatmulProblem, Matrices
+from pmpp.problems.matmul import RADIX, MatmulProblem, Matrices
 from pmpp.triton_ops.matmul import tiles
 from pmpp.triton_ops.matmul.configs import (
     Config,
@@ -209,7 +209,7 @@ def _prepare_product(
     main_n = config.block_n - side_n
     store_n = min(config.store_n, side_n or main_n, main_n if out.has_vectors else SCALAR_STORE_N)
     works = tile_count(problem, config) * out.planes
-    programs = min(works, card.multiprocessors * config.residents)
+    programs = min(works, card.num_sms * config.residents)
     blocks, levels = ceil_div(span, config.block_k), levels_of(span, problem.chunk)
     kernel = Launch(
         product_kernel,

@@ -8,8 +8,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, gcd, round_up
-from pmpp.ops.matmul.alignment import is_whole_vectors, packed_pitch, rows_start_aligned
-from pmpp.ops.matmul.problem import Matrices
+from pmpp.problems.alignment import is_whole_vectors, packed_pitch, rows_start_aligned
+from pmpp.problems.matmul import Matrices
 from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.matmul import tiles
 from pmpp.triton_ops.tma import may_use_tma

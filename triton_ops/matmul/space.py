@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pmpp.core.card import Card
-from pmpp.ops.matmul.problem import MatmulProblem
+from pmpp.problems.matmul import MatmulProblem
 from pmpp.triton_ops.matmul.configs import (
     Config,
     can_fold,
@@ -132,7 +132,7 @@ def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Conf
         yield replace(config, store_n=min(config.store_n, config.block_n) // 2)
     if uses_tma:
         yield replace(config, overlap=not config.overlap)
-    if tile_count(problem, config) > card.multiprocessors:
+    if tile_count(problem, config) > card.num_sms:
         yield from varied(config, residents=VALUES["residents"], group_m=VALUES["group_m"])
 
 

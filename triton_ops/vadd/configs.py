@@ -6,7 +6,7 @@ from functools import partial
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES
 from pmpp.core.tiles import percent_filled, tile_shape
-from pmpp.ops.vadd.problem import VaddProblem
+from pmpp.problems.vadd import VaddProblem
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _filled(problem: VaddProblem, config: Config) -> int:
 def _candidates(problem: VaddProblem, card: Card) -> list[Config]:
     """The best config for blocks that are full, then smaller ones."""
     # Larger blocks keep more loads in flight; smaller ones spread a small problem over the card.
-    share = problem.elements * problem.widest // card.multiprocessors
+    share = problem.elements * problem.widest // card.num_sms
     if down := problem.turning_axis():
         # Without vectors each element needs an address, so the largest tile costs occupancy.
         vector = VECTOR_BYTES // problem.widest

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
-from pmpp.ops.vadd.problem import PIECE_ELEMENTS, VaddProblem, require_float_alpha, scalar_bits
+from pmpp.problems.vadd import PIECE_ELEMENTS, VaddProblem, require_float_alpha, scalar_bits
 from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, is_folded, second_axis
 from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel

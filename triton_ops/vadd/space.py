@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pmpp.core.card import Card
-from pmpp.ops.vadd.problem import VaddProblem
+from pmpp.problems.vadd import VaddProblem
 from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, traffic_class, varied
 from pmpp.triton_ops.vadd.configs import Config, choose, is_folded
 

@@ -13,7 +13,7 @@ class Card:
 
     #: Compute capability as one number: 90 is Hopper.
     arch: int
-    multiprocessors: int
+    num_sms: int
     #: Bytes of shared memory that one block may ask for.
     shared_memory: int
     l2_bytes: int
@@ -22,7 +22,7 @@ class Card:
     is_hasty: bool = False
 
 
-H100 = Card(arch=90, multiprocessors=132, shared_memory=232_448, l2_bytes=50 << 20)
+H100 = Card(arch=90, num_sms=132, shared_memory=232_448, l2_bytes=50 << 20)
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def card_of(device: torch.device) -> Card:
     found: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks some fields.
     return Card(
         arch=10 * found.major + found.minor,
-        multiprocessors=found.multi_processor_count,
+        num_sms=found.multi_processor_count,
         shared_memory=found.shared_memory_per_block_optin,
         l2_bytes=found.L2_cache_size,
     )

@@ -13,7 +13,7 @@ from pmpp.invariance.forms import route_in_place, route_out
 from pmpp.invariance.native import has_library
 from pmpp.invariance.routes import DTYPES, Level, is_exact, require_dtype, route
 from pmpp.ops.reduce.cuda import MAX_RANK
-from pmpp.ops.reduce.problem import KINDS
+from pmpp.problems.reduce import KINDS
 from pmpp.torch_private.overrides import is_traced
 
 aten = torch.ops.aten

@@ -25,8 +25,8 @@ FILES = {{}}
 
 _START = {
     "cuda": """\
-from pmpp.ops.{op}.cuda import plan
-from pmpp.ops.{op}.problem import describe
+from pmpp.{planner} import plan
+from pmpp.problems.{op} import describe
 from pmpp.submission.contract import CONTRACTS
 from pmpp.submission.extension import Extension
 from pmpp.submission.serve_cuda import serve
@@ -34,7 +34,7 @@ from pmpp.submission.serve_cuda import serve
 custom_kernel = serve(CONTRACTS["{op}"], describe, plan, Extension(PACKAGE, FILES, EXPECTED))
 """,
     "triton": """\
-from pmpp.ops.{op}.problem import describe
+from pmpp.problems.{op} import describe
 from pmpp.submission.contract import CONTRACTS
 from pmpp.submission.serve_triton import serve
 from pmpp.triton_ops.{op} import prepare
@@ -46,7 +46,8 @@ custom_kernel = serve(CONTRACTS["{op}"], describe, prepare)
 
 def assemble(op: str, backend: str) -> str:
     """The file's text, which depends on nothing but the package's sources."""
-    start = _START[backend].format(op=op)
+    planner = "gemm.select" if op == "matmul" else f"ops.{op}.cuda"
+    start = _START[backend].format(op=op, planner=planner)
     roots, kernels = {"start.py": start}, []
     if backend == "cuda":
         # First, as Python.h must be.

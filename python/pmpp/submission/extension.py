@@ -117,9 +117,12 @@ class Extension:
 
 def _archs(*paths: str) -> list[int]:
     """Those of the cards at hand that the sources can be compiled for."""
-    folders = tuple(f"csrc/{each.folder}" for each in FAMILIES.values() if each.hopper_only)
-    hopper_only = any(path.startswith(folders) for path in paths)
-    return [arch for arch in targets.for_first_use() if arch == targets.HOPPER or not hopper_only]
+    limits = [
+        family.architectures
+        for family in FAMILIES.values()
+        if family.architectures and any(path.startswith(f"csrc/{family.folder}") for path in paths)
+    ]
+    return [arch for arch in targets.for_first_use() if all(arch in each for each in limits)]
 
 
 def _cores() -> int:

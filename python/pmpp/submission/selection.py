@@ -11,9 +11,10 @@ import torch
 from pmpp.catalog import OPS
 from pmpp.core.card import H100
 from pmpp.csrc.variants import FAMILIES
-from pmpp.ops.matmul import cuda as matmul
-from pmpp.ops.matmul.cuda import ampere, hopper
-from pmpp.ops.matmul.cuda.product import products
+from pmpp.gemm import select as matmul
+from pmpp.gemm.product import products
+from pmpp.gemm.sm80 import multistage as ampere
+from pmpp.gemm.sm90 import general as hopper
 from pmpp.submission import sources
 from pmpp.submission.contract import CONTRACTS
 from pmpp.submission.sizes import SIZES, shapes_of
@@ -30,7 +31,8 @@ _MATMUL_PLANNER = '''\
 
 from functools import partial
 
-from pmpp.ops.matmul.cuda import planner, {modules}
+from pmpp.gemm import planner
+{imports}
 
 plan = partial(planner.plan, ({families}))
 '''
@@ -58,7 +60,7 @@ def lists(op: str) -> dict[str, str]:
     """By path, the texts that take the place of the library's own lists of kernels."""
     texts = {"csrc/variants.py": _table_of(families(op))}
     if op == "matmul":
-        texts["ops/matmul/cuda/__init__.py"] = _matmul_planner()
+        texts["gemm/select.py"] = _matmul_planner()
     return texts
 
 
@@ -92,10 +94,7 @@ def _matmul_planner() -> str:
     for problem in _problems("matmul"):
         used.update(matmul.planner.family_for(matmul.FAMILIES, x, H100) for x in products(problem))
     # A family's module, or package, is the one that defines its tilings.
-    modules = [
-        family.tiling.__module__.removeprefix(f"{matmul.__name__}.").partition(".")[0]
-        for family in matmul.FAMILIES
-        if family in used
-    ]
-    listed = ", ".join(f"{module}.FAMILY" for module in modules)
-    return _MATMUL_PLANNER.format(modules=", ".join(modules), families=listed)
+    paths = [each.tiling.__module__.split(".")[2:4] for each in matmul.FAMILIES if each in used]
+    imports = "\n".join(f"from pmpp.gemm.{arch} import {module}" for arch, module in paths)
+    listed = ", ".join(f"{module}.FAMILY" for _, module in paths)
+    return _MATMUL_PLANNER.format(imports=imports, families=listed)

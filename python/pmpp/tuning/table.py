@@ -48,7 +48,7 @@ class Table:
         card = card_of(device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Interpreter"
         # Slices of one card share its name.
-        name += f" sm_{card.arch} {card.multiprocessors} SMs"
+        name += f" sm_{card.arch} {card.num_sms} SMs"
         return Table(build.cache_folder() / "tuning", name, triton.__version__)
 
     @property

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.attention import HAS_GPU, Kernel
 
-from pmpp.ops.attention import problem
+from pmpp.problems import attention as problem
 
 #: Back ends and dtypes. Triton's 16-bit kernel is for cards other than Hopper.
 KERNELS = [

@@ -11,7 +11,7 @@ from support.triton_compile import Case, compile_launches
 from pmpp.core.card import H100, card_of
 from pmpp.csrc.variants import VARIANTS
 from pmpp.ops.grayscale.cuda import LAUNCH_LIMIT, plan
-from pmpp.ops.grayscale.problem import describe
+from pmpp.problems.grayscale import describe
 from pmpp.triton_ops.grayscale import prepare
 from pmpp.triton_ops.grayscale.configs import Config
 

@@ -10,7 +10,7 @@ from support.matmul import BFLOAT, DTYPES, FLOAT, HALF, fp32_precision, normal, 
 
 import pmpp
 from pmpp.core.card import H100
-from pmpp.ops.matmul.cuda import plan
+from pmpp.gemm.select import plan
 
 each_backend = pytest.mark.parametrize("backend", ["cuda", "triton"])
 

@@ -11,10 +11,10 @@ from support.matmul import BFLOAT, FLOAT, HALF, fp32_precision, normal, oracle, 
 
 import pmpp
 from pmpp.core.card import card_of
-from pmpp.ops.matmul import cuda as planner
-from pmpp.ops.matmul.cuda import ampere
-from pmpp.ops.matmul.cuda.packing import Scratch
-from pmpp.ops.matmul.cuda.product import products
+from pmpp.gemm import select as planner
+from pmpp.gemm.packing import Scratch
+from pmpp.gemm.product import products
+from pmpp.gemm.sm80 import multistage as ampere
 
 pytestmark = pytest.mark.gpu
 

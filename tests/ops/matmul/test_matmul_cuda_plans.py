@@ -10,12 +10,14 @@ import torch
 from support.matmul import BFLOAT, DTYPES, FLOAT, HALF, problem_of
 
 from pmpp.core.card import H100, Card
-from pmpp.ops.matmul import cuda
-from pmpp.ops.matmul.cuda import ampere, hopper, planner
-from pmpp.ops.matmul.cuda.hopper.launch import Store
-from pmpp.ops.matmul.cuda.product import products
+from pmpp.gemm import planner
+from pmpp.gemm import select as cuda
+from pmpp.gemm.product import products
+from pmpp.gemm.sm80 import multistage as ampere
+from pmpp.gemm.sm90 import general as hopper
+from pmpp.gemm.sm90.general.launch import Store
 
-L4 = Card(arch=89, multiprocessors=58, shared_memory=101_376, l2_bytes=48 << 20)
+L4 = Card(arch=89, num_sms=58, shared_memory=101_376, l2_bytes=48 << 20)
 #: With only the two families that take every product.
 plan = functools.partial(planner.plan, (hopper.FAMILY, ampere.FAMILY))
 

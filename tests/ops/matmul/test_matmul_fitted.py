@@ -14,10 +14,10 @@ import pmpp
 from pmpp.catalog import OPS
 from pmpp.core.card import H100, card_of
 from pmpp.core.plan import Plan
-from pmpp.ops.grouped import problem as grouped
-from pmpp.ops.grouped.cuda.fitted import work_of
-from pmpp.ops.matmul.cuda.fitted import choice, launch
-from pmpp.ops.matmul.cuda.packing import Scratch
+from pmpp.gemm.grouped.swap_ab import work_of
+from pmpp.gemm.packing import Scratch
+from pmpp.gemm.sm90.swap_ab import choice, launch
+from pmpp.problems import grouped
 
 
 def operands(m, n, k, groups, gated, transposed, make):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.matmul import problem_of
 
-from pmpp.ops.matmul.problem import Matrices
+from pmpp.problems.matmul import Matrices
 
 E = torch.empty
 

@@ -34,7 +34,7 @@ def test_few_programs_walk_many_tiles(tma):
     like = {"dtype": HALF, "device": DEVICE}
     a, b = integers(2, 200, 72, **like), integers(2, 72, 136, **like)
     out = Guarded((2, 200, 136), HALF, DEVICE)
-    card = replace(card_of(a.device), multiprocessors=5)
+    card = replace(card_of(a.device), num_sms=5)
     config = configs.Config(64, 64, 64, warps=4, stages=3, group_m=3, tma=tma)
     prepare(problem_of(a, b, out=out.tensor), card, config)(out.tensor, a, b, None, None)
     assert_same_bits(out.tensor, oracle(a, b).to(HALF))
@@ -54,7 +54,7 @@ def test_a_chunk_is_split_only_when_allowed(batch_invariant):
 def test_tiles_fill_the_card(m, n, k):
     problem = problem_of(meta(m, k), meta(k, n))
     count = configs.tile_count(problem, configs.choose(problem, H100)[0])
-    assert count / (count + -count % H100.multiprocessors) > 0.9
+    assert count / (count + -count % H100.num_sms) > 0.9
 
 
 @pytest.mark.parametrize(

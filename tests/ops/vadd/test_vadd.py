@@ -11,7 +11,7 @@ from support.vadd import ADDABLE, FLOATS, LAYOUTS, UNSIGNED, values
 
 import pmpp
 from pmpp.core.card import card_of
-from pmpp.ops.vadd.problem import describe, torch_rounds_once
+from pmpp.problems.vadd import describe, torch_rounds_once
 
 # The interpreter computes with NumPy, which warns of the infinities and NaN that are tested.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -100,7 +100,7 @@ def test_fp64_reaches_16_bits_as_in_either_kind_of_torch(target, dtype, once, mo
     if once != torch_rounds_once():
         if target.backend == "torch":
             pytest.skip("this torch is of the other kind")
-        monkeypatch.setattr("pmpp.ops.vadd.problem.torch_rounds_once", lambda: once)
+        monkeypatch.setattr("pmpp.problems.vadd.torch_rounds_once", lambda: once)
     step, tiny = torch.finfo(dtype).eps, 2**-40
     pairs = [
         (1 + step / 2 + tiny, 1 + step * once),

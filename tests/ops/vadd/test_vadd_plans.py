@@ -12,7 +12,7 @@ from trust import random_cases
 import pmpp
 from pmpp.core.card import H100
 from pmpp.ops.vadd.cuda import plan
-from pmpp.ops.vadd.problem import describe
+from pmpp.problems.vadd import describe
 
 
 def halves(*shape):

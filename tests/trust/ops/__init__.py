@@ -1,6 +1,15 @@
 """For each op, how its random cases are drawn and judged."""
 
-from trust.ops import anchored, attention, grayscale, grouped, matmul, reduce, routing, vadd
+from trust.ops import (
+    attention,
+    grayscale,
+    grouped,
+    matmul,
+    padding_invariant_bmm,
+    reduce,
+    routing,
+    vadd,
+)
 
 TRIALS = vadd.TRIALS | grayscale.TRIALS | matmul.TRIALS | grouped.TRIALS | reduce.TRIALS
-TRIALS |= anchored.TRIALS | attention.TRIALS | routing.TRIALS
+TRIALS |= padding_invariant_bmm.TRIALS | attention.TRIALS | routing.TRIALS

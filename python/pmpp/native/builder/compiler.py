@@ -126,7 +126,9 @@ def _lay_out(recipe: Recipe, units: list[str], work: Path) -> dict[str, str]:
         path = Path("csrc", name)
         if name in units:
             stem = name.removesuffix(path.suffix).replace("/", "-")
-            path = path.with_stem(stem + _HOPPER_MARK * name.startswith(recipe.hopper_folders))
+            path = path.with_stem(
+                stem + _HOPPER_MARK * name.startswith(tuple(recipe.architectures))
+            )
             paths[name] = path.as_posix()
         (work / path).parent.mkdir(parents=True, exist_ok=True)
         (work / path).write_text(text, encoding="utf-8")

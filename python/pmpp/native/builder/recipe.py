@@ -4,13 +4,13 @@ import hashlib
 import platform
 import runpy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from . import cpp_text
-from .targets import HOPPER, covers
+from .targets import covers
 
 CXX_FLAGS = ("-O3", "-DNDEBUG")
 NVCC_FLAGS = ("-O3", "-DNDEBUG")
@@ -25,8 +25,8 @@ class Recipe:
     #: By path below the source folder, with the units that the table of variants stands for.
     files: Mapping[str, str]
     targets: tuple[int, ...]
-    #: Units in these folders are compiled for sm_90a alone.
-    hopper_folders: tuple[str, ...] = ()
+    #: By folder, the only compute capabilities that its units are compiled for.
+    architectures: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, targets: tuple[int, ...]) -> "Recipe":
@@ -35,15 +35,16 @@ class Recipe:
         families = runpy.run_path(str(folder / "variants.py"))["FAMILIES"].values()
         for family in families:
             files |= family.units()
-        return cls(files, targets, tuple(each.folder for each in families if each.hopper_only))
+        limits = {each.folder: each.architectures for each in families if each.architectures}
+        return cls(files, targets, limits)
 
     def units(self) -> list[str]:
         """The files to compile."""
         return [name for name in self.files if name.endswith(_UNITS) and self.targets_of(name)]
 
     def targets_of(self, unit: str) -> tuple[int, ...]:
-        hopper_only = unit.startswith(self.hopper_folders)
-        return tuple(arch for arch in self.targets if arch == HOPPER or not hopper_only)
+        limits = [archs for folder, archs in self.architectures.items() if unit.startswith(folder)]
+        return tuple(arch for arch in self.targets if all(arch in each for each in limits))
 
     def object_name(self, unit: str, compilers: object) -> str:
         """Changes with the unit and the headers that it includes, but with no other source."""
@@ -68,7 +69,7 @@ class Recipe:
 
     def _prefix(self) -> str:
         """Depends on no path and not on nvcc, so a library also serves machines without one."""
-        digest = _digest(sorted(self.files.items()), self.hopper_folders)
+        digest = _digest(sorted(self.files.items()), sorted(self.architectures.items()))
         return f"pmpp-torch{torch.__version__}-{digest}-sm"
 
 

@@ -11,8 +11,8 @@ from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import ceil_div, round_up
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.core.sizes import contiguous_strides
-from pmpp.ops.attention import problem as problems
-from pmpp.ops.attention.problem import AttentionProblem, Matrices
+from pmpp.problems import attention as problems
+from pmpp.problems.attention import AttentionProblem, Matrices
 
 ARCH = 90
 #: By the most columns in a head: keys in a tile, and the most consumers in a block.
@@ -124,7 +124,7 @@ def _scan(problem: AttentionProblem, mask: Buffer, steps: _Steps) -> tuple[Setti
 
 def _share_out(problem: AttentionProblem, card: Card, width: int) -> tuple[Settings, int]:
     """How rows go to consumers and blocks, and among how many blocks a row's keys go."""
-    (tile, most_consumers), residents = _SHAPES[width], card.multiprocessors
+    (tile, most_consumers), residents = _SHAPES[width], card.num_sms
     group = problem.packable_heads
     # As many of the heads that share their keys as need the fewest consumers.
     packed = min(
@@ -160,6 +160,6 @@ def _section(problem: AttentionProblem, card: Card, packed: int, blocks: int) ->
         return 1, blocks
     pack_bytes = 2 * problem.seen_keys * (problem.key_size + problem.value_size) * packed
     fitting = card.l2_bytes // _L2_DIVISOR * problem.group // pack_bytes
-    double = 2 * card.multiprocessors
+    double = 2 * card.num_sms
     window = double * max(fitting * blocks // double, ceil_div(_FEWEST_MEMBERS * blocks, double))
     return window // blocks, window

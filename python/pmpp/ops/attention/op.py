@@ -12,8 +12,8 @@ from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides, holds, is_one
 from pmpp.core.triton import Triton
 from pmpp.ops.attention import cuda
-from pmpp.ops.attention.problem import describe
 from pmpp.ops.attention.rules import RULES
+from pmpp.problems.attention import describe
 
 NAME = "_attention"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

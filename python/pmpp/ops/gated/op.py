@@ -7,11 +7,13 @@ import torch
 from pmpp.core.checks import common_device
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides
+from pmpp.gemm import grouped as cuda
 from pmpp.ops.gated import rules
-from pmpp.ops.grouped import cuda, groups, problem
+from pmpp.ops.grouped import groups
 from pmpp.ops.grouped import op as grouped
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.matmul.activations import ACTIVATIONS, check_activation
+from pmpp.problems import grouped as problem
 
 NAME = "gated_matmul"
 

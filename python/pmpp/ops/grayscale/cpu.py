@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from pmpp.ops.grayscale.problem import Recipe
+from pmpp.problems.grayscale import Recipe
 
 #: For each thread. A block's three planes in fp32 stay in a core's L2.
 _BLOCK_PIXELS = 1 << 16

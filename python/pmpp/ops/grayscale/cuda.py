@@ -10,7 +10,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.csrc.variants import VARIANTS
-from pmpp.ops.grayscale.problem import SECTOR_BYTES, TILE_PIXELS, GrayscaleProblem, Rows
+from pmpp.problems.grayscale import SECTOR_BYTES, TILE_PIXELS, GrayscaleProblem, Rows
 
 #: Groups or pixels in one launch: `Divider` needs every thread's index to stay under 2^31.
 LAUNCH_LIMIT = 2**31 - 2**16

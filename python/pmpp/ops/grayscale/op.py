@@ -9,9 +9,9 @@ from pmpp.core.op import Op, Result
 from pmpp.core.sizes import contiguous_strides
 from pmpp.core.triton import Triton
 from pmpp.ops.grayscale import cpu, cuda
-from pmpp.ops.grayscale.problem import Recipe, describe, recipe_for
 from pmpp.ops.grayscale.rules import RULES
 from pmpp.ops.grayscale.samples import samples
+from pmpp.problems.grayscale import Recipe, describe, recipe_for
 
 DTYPES = (torch.uint8, torch.uint16, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

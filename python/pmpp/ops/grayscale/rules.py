@@ -8,7 +8,7 @@ import torch
 from pmpp.core.call import Call
 from pmpp.core.op import Result
 from pmpp.core.rules import Rules, Shapes, Sharding, Tensors
-from pmpp.ops.grayscale.problem import recipe_for
+from pmpp.problems.grayscale import recipe_for
 
 
 def _save(ctx: Any, call: Call, result: torch.Tensor) -> None:

@@ -6,11 +6,12 @@ from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides
 from pmpp.core.triton import Triton
-from pmpp.ops.grouped import cuda, groups
-from pmpp.ops.grouped.problem import describe
+from pmpp.gemm import grouped as cuda
+from pmpp.ops.grouped import groups
 from pmpp.ops.grouped.rules import RULES
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.matmul.activations import check_activation
+from pmpp.problems.grouped import describe
 
 NAME = "grouped_matmul"
 

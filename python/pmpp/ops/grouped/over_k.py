@@ -14,9 +14,10 @@ from pmpp.core.op import Op, Result
 from pmpp.core.rules import Rules, Tensors
 from pmpp.core.sizes import contiguous_strides
 from pmpp.core.triton import Triton
-from pmpp.ops.grouped import groups, problem
-from pmpp.ops.grouped.cuda import ampere
+from pmpp.gemm.grouped import multistage as ampere
+from pmpp.ops.grouped import groups
 from pmpp.ops.grouped.function import grouped_matmul
+from pmpp.problems import grouped as problem
 
 NAME = "_grouped_over_k"
 

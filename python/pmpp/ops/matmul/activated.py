@@ -15,10 +15,11 @@ from pmpp.core.op import Op, Result
 from pmpp.core.plan import Plan
 from pmpp.core.rules import Rules, Tensors
 from pmpp.core.triton import Kernel, Triton
-from pmpp.ops.matmul import cuda, derivatives, rules
+from pmpp.gemm import select as cuda
+from pmpp.ops.matmul import derivatives, rules
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.matmul.activations import ACTIVATIONS
-from pmpp.ops.matmul.problem import MatmulProblem
+from pmpp.problems.matmul import MatmulProblem
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 _FIXED: dict[str, Any] = {"residual": None, "out_dtype": None, "batch_invariant": True}

@@ -8,11 +8,11 @@ from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, broadcast, contiguous_strides, is_one
 from pmpp.core.triton import Triton
-from pmpp.ops.matmul import cuda
+from pmpp.gemm import select as cuda
 from pmpp.ops.matmul.activations import ACTIVATIONS, check_activation
-from pmpp.ops.matmul.problem import describe
 from pmpp.ops.matmul.rules import RULES
 from pmpp.ops.matmul.samples import samples
+from pmpp.problems.matmul import describe
 
 GPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 CPU_DTYPES = (*GPU_DTYPES, torch.float64)

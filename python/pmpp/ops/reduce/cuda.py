@@ -11,7 +11,7 @@ from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
-from pmpp.ops.reduce.problem import ELEMENTWISE, KINDS, MOST_WEIGHTS, Kind, ReduceProblem
+from pmpp.problems.reduce import ELEMENTWISE, KINDS, MOST_WEIGHTS, Kind, ReduceProblem
 
 #: The most axes that may be kept. The kernels take one more, for the parts of a row.
 MAX_RANK = 6
@@ -78,10 +78,10 @@ def _part_bits(problem: ReduceProblem, rows: Sequence[_Rows], card: Card) -> int
     across = 1 << _across_bits(rows, problem.x_step)
     if problem.kind in ELEMENTWISE or problem.length * across <= _LONG_BLOCK:
         return 0
-    if _count(rows) >= across * card.multiprocessors:
+    if _count(rows) >= across * card.num_sms:
         return 0
     # About one block of 32 parts to a multiprocessor, twice over.
-    wanted = _bits(ceil_div(2 * 32 * card.multiprocessors, _count(rows)))
+    wanted = _bits(ceil_div(2 * 32 * card.num_sms, _count(rows)))
     return min(max(wanted, _WARP_BITS * (across == 1)), _bits(problem.length) - 7)
 
 
@@ -153,7 +153,7 @@ def _fold(
     levels = max(_bits(loads) - (_VECTOR_LOAD_BITS if is_vector else _SCALAR_LOAD_BITS), 0)
     across_bits = _across_bits(rows, problem.x_step)
     leaf_bits = _LEAF_BITS["more" if kind.centre in ("mean", "max") else "one pass"]
-    to_fill = _bits(ceil_div(_FULL * card.multiprocessors, _count(rows)))
+    to_fill = _bits(ceil_div(_FULL * card.num_sms, _count(rows)))
     to_coalesce = 0 if across_bits else 3
     wanted = max(levels - leaf_bits, to_fill, to_coalesce)
     lane_bits = min(wanted, levels, _MAX_THREAD_BITS - across_bits)
@@ -175,7 +175,7 @@ def _fold(
 
 
 def _scan(problem: ReduceProblem, rows: Sequence[_Rows], card: Card) -> Step:
-    to_fill = _bits(ceil_div(_FULL // 32 * card.multiprocessors, _count(rows)))
+    to_fill = _bits(ceil_div(_FULL // 32 * card.num_sms, _count(rows)))
     spans = _bits(ceil_div(problem.length, _SPAN))
     warp_bits = min(to_fill, spans, _MAX_THREAD_BITS - _WARP_BITS)
     threads = max(32 << warp_bits, 2 * _MIN_THREADS)

@@ -2,7 +2,7 @@
 
 import torch
 
-from pmpp.ops.reduce.problem import ELEMENTWISE, MOST_WEIGHTS, WEIGHT_UNITS
+from pmpp.problems.reduce import ELEMENTWISE, MOST_WEIGHTS, WEIGHT_UNITS
 
 
 def fold(terms: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from pmpp.core.op import Op, Result
 from pmpp.core.sizes import contiguous_strides, holds
 from pmpp.ops.reduce import cuda
 from pmpp.ops.reduce.formula import formula
-from pmpp.ops.reduce.problem import ELEMENTWISE, KINDS, describe
+from pmpp.problems.reduce import ELEMENTWISE, KINDS, describe
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

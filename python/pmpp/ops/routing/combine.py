@@ -14,7 +14,7 @@ from pmpp.core.rules import Rules, Tensors
 from pmpp.core.sizes import agree, contiguous_strides
 from pmpp.ops.matmul.op import CPU_DTYPES, GPU_DTYPES
 from pmpp.ops.routing import cuda
-from pmpp.ops.routing.problem import CombineProblem, Matrix
+from pmpp.problems.routing import CombineProblem, Matrix
 
 NAME = "_combine_rows"
 

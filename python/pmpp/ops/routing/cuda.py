@@ -4,7 +4,7 @@ from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
 from pmpp.core.plan import Buffer, Plan, Settings, Step
-from pmpp.ops.routing.problem import MAX_ROWS, CombineProblem, Matrix, SpreadProblem
+from pmpp.problems.routing import MAX_ROWS, CombineProblem, Matrix, SpreadProblem
 
 #: Small blocks spread a few tokens over many multiprocessors.
 _THREADS = 128

@@ -8,7 +8,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.core.tiles import percent_filled, tile_shape
-from pmpp.ops.vadd.problem import PIECE_ELEMENTS, VaddProblem, scalar_bits
+from pmpp.problems.vadd import PIECE_ELEMENTS, VaddProblem, scalar_bits
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _choose_tiles(problem: VaddProblem, down: int, is_large: bool) -> Config | N
 
 def choose_config(problem: VaddProblem, card: Card) -> Config:
     row, size = problem.axes[0], VECTOR_BYTES // _word_bytes(problem)
-    is_large = problem.elements > size * card.multiprocessors * _RESIDENT_THREADS
+    is_large = problem.elements > size * card.num_sms * _RESIDENT_THREADS
     down = problem.turning_axis()
     if down and (tiles := _choose_tiles(problem, down, is_large)):
         return tiles

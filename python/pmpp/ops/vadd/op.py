@@ -9,9 +9,9 @@ from pmpp.core.sizes import holds
 from pmpp.core.triton import Triton
 from pmpp.ops.vadd import cuda
 from pmpp.ops.vadd.elementwise import broadcast_shape, result_strides
-from pmpp.ops.vadd.problem import DTYPES, describe, require_float_alpha
 from pmpp.ops.vadd.rules import RULES
 from pmpp.ops.vadd.samples import samples
+from pmpp.problems.vadd import DTYPES, describe, require_float_alpha
 from pmpp.torch_private.tensors import shares_storage
 
 # torch has no add for these. Their sums have the bits of the signed type's.

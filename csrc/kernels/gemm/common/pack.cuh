@@ -1,0 +1,193 @@
+// Copies operands that the tensor core kernels cannot read into aligned rows; fp32 may become three
+// planes on the way. One launch takes all of a product's operands.
+#pragma once
+
+#include "../../driver.h"
+#include "../../element.cuh"
+#include "../../ptx/overlap.cuh"
+#include "../../shift.cuh"
+#include "format.cuh"
+#include "view.cuh"
+
+namespace pmpp::gemm {
+namespace {
+
+constexpr int kThreads = 256, kMostCopies = 3;
+// A unit is 16 bytes of each plane. A thread loads all of its units before it stores any.
+constexpr int kPlainUnits = 4, kCutUnits = 2;
+// The most units across a tile. A transposing one is narrow, so that a warp reads whole sectors.
+constexpr int kWidest = 32, kWidestTransposing = 4;
+
+struct Copy {
+  Strided from, to;
+  int64_t bytes;  // from the source's first element to the end of its last
+  int64_t plane;  // bytes, or 0 if the values stay whole
+  int rows, columns;
+  uint32_t first_block;
+  Divider units, across, down, inner;
+};
+
+struct Params {
+  int count;
+  Copy copies[kMostCopies];
+};
+
+// The words of a unit's elements, and room for one more vector.
+template <typename Source, int kCount>
+struct Unit {
+  static constexpr int kWords = kCount * sizeof(Source) / 4;
+  uint32_t words[kWords + 4];
+
+  static __device__ __forceinline__ uint32_t shift(const char* from) {
+    return reinterpret_cast<uintptr_t>(from) % kVectorBytes;
+  }
+
+  // Whether the aligned vectors around two units lie in the source's memory, if not in their rows.
+  static __device__ __forceinline__ bool are_inside(const Copy& copy, const char* first,
+                                                    const char* last) {
+    const char* const end = last + 4 * kWords + -shift(last) % kVectorBytes;
+    return (first - shift(first) >= copy.from.data) & (end <= copy.from.data + copy.bytes);
+  }
+
+  __device__ __forceinline__ void load_around(const char* from) {
+    const uint4* const aligned = reinterpret_cast<const uint4*>(from - shift(from));
+#pragma unroll
+    for (int i = 0; i <= kWords / 4; ++i) {
+      const uint4 vector = i < kWords / 4 || shift(from) ? __ldcs(aligned + i) : uint4{};
+      memcpy(words + 4 * i, &vector, kVectorBytes);
+    }
+  }
+
+  // After `load_around`, this leaves `count` elements at the front, and zeros after them.
+  __device__ __forceinline__ void trim(const char* from, int count) {
+    drop_bytes<4>(words, shift(from));
+    const int bits = 8 * sizeof(Source) * min(count, kCount);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] &= __funnelshift_lc(~0u, 0, max(bits - 32 * i, 0));
+  }
+
+  // Reads `count` elements `stride` bytes apart, and leaves zeros after them.
+  __device__ __forceinline__ void gather(const char* from, int64_t stride, int count) {
+    Source values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, from += stride) {
+      values[i] = i < count ? *reinterpret_cast<const Source*>(from) : Source{};
+    }
+    memcpy(words, values, sizeof values);
+  }
+};
+
+template <typename Source, bool kCuts>
+__device__ __forceinline__ void copy_tile(const Copy& copy) {
+  constexpr int kUnits = kCuts ? kCutUnits : kPlainUnits;
+  constexpr int kCount = kVectorBytes / (kCuts ? 2 : sizeof(Source));
+  const int apart = kThreads >> copy.units.shift;
+  uint32_t index = blockIdx.x - copy.first_block, row = threadIdx.x;
+  Place place;
+  place.column = (copy.across.take(index) * copy.units.divisor + copy.units.take(row)) * kCount;
+  place.row = copy.down.take(index) * kUnits * apart + row;
+  place.inner = copy.inner.take(index), place.outer = index;
+  const int rows = copy.rows - place.row, count = copy.columns - place.column;
+
+  const char* from[kUnits] = {copy.from.at(place)};
+#pragma unroll
+  for (int i = 1; i < kUnits; ++i) {  // Rows past the edge repeat the last.
+    from[i] = from[i - 1] + (i * apart < rows ? apart * copy.from.row : 0);
+  }
+  const bool by_vectors = (copy.from.column == sizeof(Source)) &
+                          Unit<Source, kCount>::are_inside(copy, from[0], from[kUnits - 1]);
+  char* to = copy.to.at(place);
+  ptx::wait_for_earlier_kernels();
+  if (rows <= 0 || count <= 0) return;
+
+  Unit<Source, kCount> units[kUnits];
+  if (by_vectors) {
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) units[i].load_around(from[i]);
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) units[i].trim(from[i], count);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) units[i].gather(from[i], copy.from.column, count);
+  }
+#pragma unroll
+  for (int i = 0; i < kUnits && i * apart < rows; ++i, to += apart * copy.to.row) {
+    if constexpr (kCuts) {
+      uint32_t planes[BFloat16x3::kPlanes][kCount / 2];
+      BFloat16x3::split(units[i].words, planes);
+#pragma unroll
+      for (int plane = 0; plane < BFloat16x3::kPlanes; ++plane) {
+        *reinterpret_cast<uint4*>(to + plane * copy.plane) = bit_cast<uint4>(planes[plane]);
+      }
+    } else {
+      *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(units[i].words);
+    }
+  }
+}
+
+template <typename Source>
+__global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ Params params) {
+  ptx::let_next_kernel_start();
+  int which = 0;
+#pragma unroll
+  for (int i = 1; i < kMostCopies; ++i) which += blockIdx.x >= params.copies[i].first_block;
+  const Copy& copy = params.copies[which];
+  if constexpr (sizeof(Source) == 4) {
+    if (copy.plane) return copy_tile<Source, true>(copy);
+  }
+  copy_tile<Source, false>(copy);
+}
+
+// Reads the copy whose settings end in `suffix`. Its tiles are the next of `blocks`.
+template <typename Source>
+Copy read_copy(const Settings& settings, const std::string& suffix, int64_t& blocks) {
+  const auto sizes = settings.integers("sizes" + suffix);
+  const int64_t rows = sizes.at(0), columns = sizes.at(1), inner = sizes.at(2), outer = sizes.at(3);
+  const int64_t plane = settings.integer("plane" + suffix);
+  const Strided from(settings, "from" + suffix);
+  const int64_t last = (rows - 1) * from.row + (columns - 1) * from.column +
+                       (inner - 1) * from.inner + (outer - 1) * from.outer;
+  const int count = kVectorBytes / (plane ? 2 : sizeof(Source));
+  const int widest = from.row > 0 && from.row < from.column ? kWidestTransposing : kWidest;
+  int units = 1;
+  while (units < widest && units * count < columns) units *= 2;
+  const int height = kThreads / units * (plane ? kCutUnits : kPlainUnits);
+  const Divider across((columns - 1) / (units * count) + 1), down((rows - 1) / height + 1);
+  const uint32_t first_block = blocks;
+  blocks += int64_t{across.divisor} * down.divisor * inner * outer;
+  return {from,
+          {settings, "to" + suffix},
+          last + int64_t{sizeof(Source)},
+          plane,
+          int(rows),
+          int(columns),
+          first_block,
+          Divider(units),
+          across,
+          down,
+          Divider(inner)};
+}
+
+// The buffers are each operand and its copy.
+template <typename Source>
+Step prepare(const Settings& settings) {
+  Params planned{int(settings.integer("copies"))};
+  int64_t blocks = 0;
+  for (int i = 0; i < kMostCopies; ++i) {
+    planned.copies[i].first_block = blocks;
+    if (i < planned.count)
+      planned.copies[i] = read_copy<Source>(settings, std::to_string(i), blocks);
+  }
+  const Launcher launch(pack<Source>, blocks, kThreads);
+  return [=](const Call& call) {
+    Params params = planned;
+    for (int i = 0; i < params.count; ++i) {
+      params.copies[i].from.bind(call.buffers[2 * i]);
+      params.copies[i].to.bind(call.buffers[2 * i + 1]);
+    }
+    launch(&params, call);
+  };
+}
+
+}  // namespace
+}  // namespace pmpp::gemm

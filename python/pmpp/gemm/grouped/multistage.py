@@ -1,0 +1,122 @@
+"""Launches of the mma.sync kernel, which serves every grouped or gated product from sm_80 on."""
+
+import enum
+import itertools
+from dataclasses import replace
+
+from pmpp.core.card import Card
+from pmpp.core.errors import Unsupported
+from pmpp.core.geometry import ceil_div, size_class
+from pmpp.core.plan import Buffer, Plan, Step
+from pmpp.gemm.grouped.product import product_of
+from pmpp.gemm.packing import Copy, Scratch, is_transposed, pack, readable
+from pmpp.gemm.product import MAX_EXTENT, View
+from pmpp.gemm.sm80.multistage import BAND
+from pmpp.problems.grouped import GroupedProblem
+from pmpp.problems.matmul import RADIX
+
+#: The kernel keeps two levels of the chunks' tree, so a longer sum would not have matmul's bits.
+MAX_CHUNKS = RADIX**2
+
+
+class Divides(enum.IntEnum):
+    """What the offsets divide."""
+
+    NOTHING = 0
+    ROWS = 1
+    DEPTH = 2
+
+
+def plan(problem: GroupedProblem, card: Card, side: int | None = None) -> Plan:
+    """`side` forces the tile."""
+    divides = Divides.ROWS if problem.is_grouped else Divides.NOTHING
+    # As in matmul, only Hopper uses TF32.
+    problem = replace(problem, tf32=problem.uses_tf32 and card.arch == 90)
+    rows = size_class(problem.m) // max(problem.groups, 1)
+    return _plan(
+        problem, divides, side or _side(problem, card, rows, problem.likely_row_tiles(128))
+    )
+
+
+def plan_over_k(problem: GroupedProblem, card: Card, side: int | None = None) -> Plan:
+    """Tensor cores read TF32 only along K, so fp32 keeps its full accuracy."""
+    rows = size_class(problem.m)
+    side = side or _side(problem, card, rows, ceil_div(rows, 128) * problem.groups)
+    return _plan(replace(problem, tf32=False), Divides.DEPTH, side)
+
+
+def _side(problem: GroupedProblem, card: Card, rows: int, row_tiles: float) -> int:
+    """The large tile, if it fills the card and a group's `rows` are more than the small one's."""
+    is_able = (
+        problem.a.dtype.itemsize == 2 and problem.k <= problem.chunk and not problem.keeps_sums
+    )
+    tiles = row_tiles * ceil_div(size_class(problem.n), 128)
+    return 128 if is_able and rows > 64 and tiles >= card.num_sms else 64
+
+
+def _plan(problem: GroupedProblem, divides: Divides, side: int) -> Plan:
+    longest = MAX_EXTENT if divides is Divides.DEPTH else MAX_CHUNKS * problem.chunk
+    if problem.k > longest:
+        raise Unsupported(
+            f"K is {problem.k}, and with N = {problem.n} it sums at most {longest} terms"
+        )
+    steps: list[Step] = []
+    scratch_bytes = 0
+    # The kernel walks two batch dimensions, and only a dense gated product can have more.
+    for index in itertools.product(*map(range, problem.batch[2:])):
+        scratch = Scratch()
+        steps += _steps(problem, index, divides, side, scratch)
+        scratch_bytes = max(scratch_bytes, scratch.bytes)
+    return Plan(steps, scratch_bytes)
+
+
+def _steps(
+    problem: GroupedProblem, index: tuple[int, ...], divides: Divides, side: int, scratch: Scratch
+) -> list[Step]:
+    product, second = product_of(problem, index)
+    inner = product.batch[0]
+    copies: list[Copy] = []
+
+    def operand(view: View, rows: int, is_weight: bool) -> tuple[Buffer, tuple[int, ...]]:
+        """A group starts anywhere, so what the offsets divide cannot be the contiguous axis."""
+        transposed, needed, wanted = divides is Divides.DEPTH, list[Copy](), product
+        if is_weight and product.form == "pieces":  # The kernel cuts it, and reads it as for TF32.
+            wanted = replace(product, tf32=True)
+            transposed |= view.row == view.itemsize != view.column
+        if product.k and inner and transposed:
+            across = replace(wanted, k=rows)
+            lines, needed = readable(view.transposed(), product.k, across, scratch, False, True)
+            view = lines.transposed()
+        elif product.k and inner:
+            view, needed = readable(view, rows, wanted, scratch, False, not is_weight)
+            transposed = is_transposed(view, product.k)
+        copies.extend(needed)
+        pitch = view.column if transposed else view.row
+        return view.buffer, (rows, transposed, pitch, view.inner, view.plane, view.outer)
+
+    a, b = operand(product.a, product.m, False), operand(product.b, product.n, True)
+    up = operand(second, product.n, True) if second else b
+    tiled = product
+    if divides is Divides.ROWS:  # The rows after the last group start a tile of their own too.
+        tiled = replace(product, m=(problem.most_row_tiles(side) + 1) * side, batch=(1, 1))
+    if max(tiled.m, tiled.n, tiled.tiles((side, side))) > MAX_EXTENT:
+        raise Unsupported(f"a result of {problem.m} by {problem.n} has too many tiles")
+    units = 2 if product.tf32 else 1
+    settings = {
+        **tiled.settings((side, side), BAND),
+        "a": a[1],
+        "b": b[1],
+        "up": up[1],
+        "k": product.k * units,
+        "chunk": product.chunk * units,
+        "gated": problem.up is not None,
+        "keeps_sums": problem.keeps_sums,
+        "divides": divides,
+        "offsets_stride": problem.offsets_stride or 0,
+        "groups": problem.groups,
+        "limit": problem.k if divides is Divides.DEPTH else problem.m,
+    }
+    out = product.out.buffer
+    sums = [out._replace(name=x) if problem.keeps_sums else out for x in ("second", "third")]
+    buffers = [a[0], b[0], up[0], Buffer("offsets"), *sums, *product.epilogue_buffers()]
+    return [*pack(copies), Step(f"grouped_ampere_{product.form}_{side}", buffers, settings)]

@@ -1,0 +1,1 @@
+"""The families that use Hopper's TMA and `wgmma`."""

@@ -1,0 +1,92 @@
+"""Lets TMA read an unaligned `a` and write an unaligned `out` where they lie.
+
+Rows a few apart begin equally far from a 16-byte boundary, and that far apart they are a stride
+that TMA accepts. So each class of rows becomes one matrix of a batch.
+"""
+
+from dataclasses import replace
+
+from pmpp.core.card import Card
+from pmpp.core.geometry import VECTOR_BYTES, round_up
+from pmpp.gemm.product import MAX_EXTENT, Product, View
+from pmpp.gemm.sm90.general.launch import Store, store_for
+
+#: Each class fills whole tiles of this height. More padding than this costs what skewing saves.
+TILE_ROWS, MAX_PADDING = 128, 1.07
+#: Rows are shifted again for every tile across, and twice as dearly by an odd count; past this
+#: width one packing pass costs less.
+MAX_COLUMNS = 6144
+#: Stores that start on a sector leave none half written, but need twice the classes.
+SECTOR_BYTES = 32
+#: A deeper product hides its staged stores, and loses more by tiles that start early.
+MAX_DEPTH = 2048
+#: The multiply-adds that skewing has to speed up to repay a launch for the rows left over.
+MIN_WORK_APART = 1 << 34
+
+
+def skewed(product: Product, card: Card) -> Product:
+    """`product` with `boundary` set on those of `a` and `out` that gain from it."""
+    a, b, out = product.a, product.b, product.out
+    if product.count > 1 or a.itemsize != 2 or a.column != 2 or a.row == 0:
+        return product
+    # Shifting rows takes a large tile, and so a product that has work for most of the card.
+    busy = product.tiles((TILE_ROWS, 192)) > card.num_sms // 2
+    unaligned_a = not a.has_aligned_rows(product.k, VECTOR_BYTES)
+    odd = (a.row | a.misalignment) % 4 != 0
+    gains = busy and product.n <= (MAX_COLUMNS // 2 if odd else MAX_COLUMNS)
+    if gains and unaligned_a and _suits(product, a, VECTOR_BYTES):
+        product = replace(product, a=a._replace(boundary=VECTOR_BYTES))
+
+    # A tile can start at any column only if `b` is, or is packed to be, contiguous along K.
+    b_moves = not b.transposed().has_aligned_rows(product.n, VECTOR_BYTES)
+    staged = out.column == 2 and not product.residual and store_for(product) == Store.STAGED
+    if busy and b_moves and staged and product.k <= min(product.chunk, MAX_DEPTH):
+        fitting = (size for size in (SECTOR_BYTES, VECTOR_BYTES) if _suits(product, out, size))
+        product = replace(product, out=out._replace(boundary=next(fitting, 0)))
+    return product
+
+
+def skewed_rows(product: Product, card: Card) -> int:
+    """M, or fewer rows if only those fall into equal classes that fill their tiles."""
+
+    def skews(rows: int) -> int:
+        found = skewed(replace(product, m=rows), card)
+        return bool(found.a.boundary) + bool(found.out.boundary)
+
+    m, count = product.m, max(_classes(view, VECTOR_BYTES) for view in (product.a, product.out))
+    heads = (m, m - m % count, m - m % (count * TILE_ROWS))
+    large = [rows for rows in heads if rows * product.n * product.k >= MIN_WORK_APART]
+    return max(large, key=skews, default=m)
+
+
+def in_classes(product: Product) -> Product:
+    """The batch of classes for a `skewed` product whose other operands are readable."""
+    count = max(_classes(view, view.boundary or 1) for view in (product.a, product.out))
+
+    def split(view: View) -> View:
+        return view._replace(row=count * view.row, inner=view.row)
+
+    if count == 1:
+        return product
+    return replace(
+        product,
+        m=product.m // count,
+        batch=(count, 1),
+        classes=count,
+        a=split(product.a),
+        out=split(product.out),
+        bias=product.bias and split(product.bias),
+        residual=product.residual and split(product.residual),
+    )
+
+
+def _classes(view: View, boundary: int) -> int:
+    both = boundary | view.row
+    return boundary // (both & -both)  # Their greatest common divisor.
+
+
+def _suits(product: Product, view: View, boundary: int) -> bool:
+    count = _classes(view, boundary)
+    padded = count * round_up(product.m // count, TILE_ROWS)
+    in_range = SECTOR_BYTES * view.row + max(product.n, product.k) < MAX_EXTENT
+    return product.m % count == 0 and padded <= MAX_PADDING * product.m and in_range
