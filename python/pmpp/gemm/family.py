@@ -36,7 +36,7 @@ class Family(Generic[Tiling]):
     arrange: Callable[[Product, Card, Scratch], tuple[Product, list[Step]]] = _in_place
 
     def choose(self, product: Product, card: Card) -> Tiling:
-        return _cheapest(self, product.typical(card.is_hasty), card)
+        return _cheapest(self, product.typical(), card)
 
 
 @functools.lru_cache(maxsize=4096)

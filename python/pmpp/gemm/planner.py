@@ -27,8 +27,6 @@ def plan(
 
     `keep_sums` is for the products that `activated` accepts.
     """
-    if not problem.batch_invariant:  # The choice may split K, and so change the bits.
-        card = replace(card, is_hasty=False)
     steps: list[Step] = []
     scratch_bytes = 0
     for product in products(problem):
@@ -36,7 +34,7 @@ def plan(
         scratch = Scratch()
         steps += _steps(families, replace(product, keeps_sums=keep_sums), card, tiling, scratch)
         scratch_bytes = max(scratch_bytes, scratch.bytes)
-    return Plan(steps, scratch_bytes, is_draft=card.is_hasty)
+    return Plan(steps, scratch_bytes)
 
 
 def family_for(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up, size_class, wide_class
+from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up, size_class
 from pmpp.core.plan import Buffer, Settings
 from pmpp.problems.alignment import is_whole_vectors, rows_start_aligned
 from pmpp.problems.matmul import MatmulProblem, Matrices, batch_class
@@ -162,29 +162,28 @@ class Product:
         """This product or its transpose, whichever has its shorter side across."""
         return self.transposed() if self.m < self.n else self
 
-    def typical(self, wide: bool = False) -> "Product":
+    def typical(self) -> "Product":
         """The product that stands for this one's size class.
 
         An N or K that is no multiple of 8, or of 64, stays so, and a sum of one chunk stays one.
         In fp32 each row has to be cut into pieces, so up to four are a class of their own.
         """
-        largest, most = (wide_class, wide_class) if wide else (size_class, batch_class)
 
         def few(size: int) -> int:
             return next((x for x in (2, 3, 4) if self.form == "pieces" and size == x), 0)
 
         def extent(size: int) -> int:
-            top = min(largest(size), self.chunk) if size <= self.chunk else largest(size)
+            top = min(size_class(size), self.chunk) if size <= self.chunk else size_class(size)
             if size > 1 and size % 8:
                 return top - 1
             return top - 8 if size % 64 and not top % 64 else top
 
         return replace(
             self,
-            m=few(self.m) or largest(self.m),
+            m=few(self.m) or size_class(self.m),
             n=few(self.n) or extent(self.n),
             k=extent(self.k),
-            batch=(most(self.batch[0]), most(self.batch[1])),
+            batch=(batch_class(self.batch[0]), batch_class(self.batch[1])),
             a=self.a.typical(),
             b=self.b.typical(),
             out=self.out.typical(),

@@ -79,7 +79,7 @@ class MatmulProblem:
 
 def batch_class(size: int) -> int:
     """As `size_class`, but a small batch is its own, since rounding would multiply the work."""
-    return next((few for few in range(1, 9) if size == few), None) or size_class(size)
+    return size if size <= 8 else size_class(size)
 
 
 def describe(

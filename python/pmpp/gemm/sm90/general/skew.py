@@ -4,6 +4,7 @@ Rows a few apart begin equally far from a 16-byte boundary, and that far apart t
 that TMA accepts. So each class of rows becomes one matrix of a batch.
 """
 
+import math
 from dataclasses import replace
 
 from pmpp.core.card import Card
@@ -81,8 +82,7 @@ def in_classes(product: Product) -> Product:
 
 
 def _classes(view: View, boundary: int) -> int:
-    both = boundary | view.row
-    return boundary // (both & -both)  # Their greatest common divisor.
+    return boundary // math.gcd(boundary, view.row)
 
 
 def _suits(product: Product, view: View, boundary: int) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -49,15 +48,11 @@ def _is_bound_by_its_epilogue(product: Product, card: Card) -> bool:
 
 def ranked(work: Work, card: Card, costs: cost.Costs = cost.COSTS) -> Iterator[Tiling]:
     """Every tiling for `work`, the fastest by the model first."""
-    # Sizes may be stand-ins that record what is computed from them, which NumPy cannot take.
-    m, n, k, *batch = map(
-        int, (work.product.m, work.product.n, work.product.k, *work.product.batch)
-    )
-    work = work._replace(product=replace(work.product, m=m, n=n, k=k, batch=(batch[0], batch[1])))
+    m, n, k = work.product.m, work.product.n, work.product.k
     tables, times = [], []
     # Tiles that go straight across read all of `a` again in every wave.
     is_near = m > n or 2 * m * k <= card.l2_bytes // 2
-    may_swap = work.can_swap and m >= FEWEST_SWAPPED_ROWS and is_near and not card.is_hasty
+    may_swap = work.can_swap and m >= FEWEST_SWAPPED_ROWS and is_near
     for swapped in (False, True) if may_swap else (False,):
         seen = work.under(swapped)
         tilings = space.tilings(seen, card)
