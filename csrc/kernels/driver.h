@@ -19,7 +19,7 @@ void* driver_function(const char* name);
 // A kernel with its launch shape, on the device that was current when it was made.
 //
 // From Hopper on, a launch of the library's may begin while the kernel before it still runs. So
-// every kernel calls `ptx::wait_for_earlier_kernels()` before it reads or writes global memory.
+// every kernel calls `ptx::pdl_wait()` before it reads or writes global memory.
 class Launcher {
  public:
   // The kernel takes one argument, a struct. Clusters lie along the grid's x.

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from pmpp.triton_ops.attention import masks, softmax
-from pmpp.triton_ops.matmul.tiles import device_function, wait_for_earlier_kernels
+from pmpp.triton_ops.matmul.tiles import device_function, pdl_wait
 
 
 @device_function
@@ -65,7 +65,7 @@ def attention_kernel(
     pairs = tl.minimum(pairs, queries * packed - 1)
     query, head = pairs // packed, first_head + pairs % packed
 
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     q += (batch * q_batch + head * q_head + query * q_row) * LANES
     q_tile = _tile(q, live, q_column, KEY_SIZE, KEY_WIDTH)
     k += (batch * k_batch + first_head // group * k_head) * LANES
@@ -145,7 +145,7 @@ def attention_merge_kernel(
     """Folds the chunks that `attention` stored, with a block for each row."""
     AT_ONCE: tl.constexpr = 4
     row = tl.program_id(0) + tl.zeros([1], tl.int64)
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     sums, peak, weight = softmax.empty(1, VALUE_WIDTH)
     for first in range(0, chunks, AT_ONCE):
         for step in tl.static_range(AT_ONCE):

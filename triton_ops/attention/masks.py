@@ -8,7 +8,7 @@ Causal, padding and window masks are fully told by their extents, so they are re
 import triton
 import triton.language as tl
 
-from pmpp.triton_ops.matmul.tiles import device_function, wait_for_earlier_kernels
+from pmpp.triton_ops.matmul.tiles import device_function, pdl_wait
 
 #: An additive mask hides the keys that it puts this far below the row's best. Their weights would
 #: be zero anyway, unless the scores were as large. It is under 10000, a common "minus infinity".
@@ -67,7 +67,7 @@ def attention_extents_kernel(
     matrix, query = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     query = tl.minimum(query + tl.arange(0, ROWS), mask_rows - 1)
     rows = mask + matrix // heads * mask_batch + matrix % heads * mask_head + query * mask_row
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     counts = tl.where(is_causal != 0, tl.minimum(keys, query + 1), keys)
     low, high, plain, floor = _extents(rows, mask_key, counts, keys, _AT_ONCE // ROWS)
     # Models give a padded query every key, a large penalty on all, or only itself. A true query

@@ -17,7 +17,7 @@ from pmpp.triton_ops.matmul.configs import Config, method_of
 from pmpp.triton_ops.matmul.epilogue import finish_tile
 from pmpp.triton_ops.matmul.operands import Operand
 from pmpp.triton_ops.matmul.product import locate, sum_tile
-from pmpp.triton_ops.matmul.tiles import reveal, wait_for_earlier_kernels
+from pmpp.triton_ops.matmul.tiles import reveal, pdl_wait
 
 _LONG = Config(128, 256, 64, warps=8, stages=4, store_n=64)
 #: Two or more of these fit a multiprocessor, so that one's store hides behind another's sum.
@@ -35,7 +35,7 @@ def over_k_kernel(
     GROUP_M: tl.constexpr, WIDE: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One tile of one group for each program. `sizes` is M, N, K, `offsets`' stride, and G."""
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     m, n, k = reveal(sizes[0], WIDE), reveal(sizes[1], WIDE), reveal(sizes[2], False)
     group, _, down, right = locate(
         tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), 1, GROUP_M

@@ -9,7 +9,7 @@ from pmpp.triton_ops.matmul.tiles import (
     device_function,
     reveal,
     store_tile,
-    wait_for_earlier_kernels,
+    pdl_wait,
 )
 
 
@@ -62,7 +62,7 @@ def grouped_kernel(
     batch. Every program holds `WINDOW` groups' rows in registers and finds its tiles among them.
     A tile reads on past its group's end, and stores only its own rows.
     """
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     m, n, k = reveal(sizes[0], WIDE), reveal(sizes[1], WIDE), reveal(sizes[2], WIDE)
     blocks, count = reveal(sizes[3], False), reveal(sizes[4], False)
     across = tl.cdiv(n, BLOCK_N).to(tl.int32)

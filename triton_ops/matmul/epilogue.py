@@ -12,7 +12,7 @@ from pmpp.triton_ops.matmul.tiles import (
     load_tile,
     reveal,
     store_tile,
-    wait_for_earlier_kernels,
+    pdl_wait,
     widen,
 )
 
@@ -76,7 +76,7 @@ def finish_kernel(
 
     `sizes` is M, N, the planes of `partials` and the batch.
     """
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     extent = (reveal(sizes[0], WIDE), reveal(sizes[1], WIDE))
     down, across = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
     planes = reveal(sizes[2], WIDE)

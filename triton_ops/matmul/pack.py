@@ -8,7 +8,7 @@ from pmpp.triton_ops.matmul.tiles import (
     load_tile,
     reveal,
     store_tile,
-    wait_for_earlier_kernels,
+    pdl_wait,
 )
 
 
@@ -45,7 +45,7 @@ def pack_kernel(
     COLUMNS: tl.constexpr, WIDE: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One tile per program. `sizes` is rows, columns and the batch."""
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     extent = (reveal(sizes[0], WIDE), reveal(sizes[1], WIDE))
     down, across = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
     tile = tl.program_id(0)

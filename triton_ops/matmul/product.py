@@ -10,7 +10,7 @@ from pmpp.triton_ops.matmul.tiles import (
     device_function,
     load_tile,
     reveal,
-    wait_for_earlier_kernels,
+    pdl_wait,
     widen,
 )
 
@@ -168,7 +168,7 @@ def product_kernel(
     `sizes` is M, N, K, the splits of K, the K blocks in each, the pieces of work, and the batch.
     With `SPLIT_K`, `out` has a plane for each split. `b_side` is `b` for tiles `SIDE_N` wide.
     """
-    wait_for_earlier_kernels(DEPENDENT)
+    pdl_wait(DEPENDENT)
     m, n, k = reveal(sizes[0], WIDE), reveal(sizes[1], WIDE), reveal(sizes[2], WIDE)
     splits = reveal(sizes[3], WIDE) if SPLIT_K else 1
     blocks, works = reveal(sizes[4], False), reveal(sizes[5], False)

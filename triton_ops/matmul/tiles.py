@@ -45,7 +45,7 @@ def reveal(hidden, WIDE: tl.constexpr):
 
 
 @device_function
-def wait_for_earlier_kernels(DEPENDENT: tl.constexpr):
+def pdl_wait(DEPENDENT: tl.constexpr):
     """Must precede any access to global memory; lets the next kernel start up meanwhile."""
     if DEPENDENT:
         gdc_wait()

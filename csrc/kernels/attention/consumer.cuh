@@ -4,7 +4,7 @@
 // consumers take turns to issue products, so that one's softmax also hides behind the other's.
 #pragma once
 
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "../ptx/wgmma_registers.cuh"
 #include "total.cuh"
 
@@ -26,7 +26,7 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     if (index_ == 1) pass_turn();
-    ptx::wait_for_earlier_kernels();
+    ptx::pdl_wait();
     for (int round = 0; item_of(round) < params_.items; ++round) {
       const Work& work = await_work(round);
       Total<Shape> total(params_, index_);

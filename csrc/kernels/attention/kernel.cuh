@@ -34,7 +34,7 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
     ptx::prefetch_tensor_map(params.v);
   }
   __syncthreads();
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
 
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) ptx::give_registers<40>();

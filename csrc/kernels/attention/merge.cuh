@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../element.cuh"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "launch.cuh"
 #include "state.cuh"
 
@@ -18,8 +18,8 @@ __global__ void attention_merge(const __grid_constant__ Output output) {
                         matrix % output.heads * output.out.head +
                         row % output.queries * output.out.row + column;
   const float* parts = output.parts + int64_t{row} * output.chunks * floats;
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   State total;
   float sum = 0.f;

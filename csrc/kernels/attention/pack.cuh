@@ -5,7 +5,7 @@
 
 #include "../driver.h"
 #include "../element.cuh"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "../step.h"
 
 namespace pmpp::attention {
@@ -22,8 +22,8 @@ constexpr int kPackRows = 8;
 template <typename Word>
 __global__ void attention_pack(const __grid_constant__ PackParams params) {
   const int64_t *sizes = params.sizes, *strides = params.strides;
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   const int64_t row = int64_t{blockIdx.x} * kPackRows + threadIdx.y, matrix = row / sizes[2];
   if (row >= params.rows) return;
   const Word* from = static_cast<const Word*>(params.from) + matrix / sizes[1] * strides[0] +

@@ -2,7 +2,7 @@
 // The other loads keys and values.
 #pragma once
 
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "../ptx/tma.cuh"
 #include "block.cuh"
 #include "mask.cuh"
@@ -103,7 +103,7 @@ __device__ __forceinline__ void plan(const Params& params) {
   int loaded = 0;
   for (int round = 0; item_of(round) < params.items; ++round) {
     Work work = locate(params, item_of(round));
-    if (round == 0) ptx::wait_for_earlier_kernels();
+    if (round == 0) ptx::pdl_wait();
     find_tiles<Shape::kTile>(params, work);
     if (ptx::elect_one()) {
       ptx::barrier_wait(address_of(&control().work_empty[round % 2]), (round / 2 + 1) % 2);
@@ -120,7 +120,7 @@ __device__ __forceinline__ void plan(const Params& params) {
 template <typename Shape>
 __device__ __forceinline__ void load_tiles(const Params& params) {
   Cursor cursor;
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
   for (int round = 0; item_of(round) < params.items; ++round) {
     const Work work = await_work(round);
     ptx::barrier_arrive_locally(address_of(&control().work_empty[round % 2]));

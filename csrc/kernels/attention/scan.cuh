@@ -2,7 +2,7 @@
 // extents, so they are read here once, and not again for every head.
 #pragma once
 
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "launch.cuh"
 #include "mask.cuh"
 
@@ -102,8 +102,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp)
   const int64_t offset =
       matrix / params.heads * mask.batch + matrix % params.heads * mask.head + row * mask.row;
   const Team team(rows == 1);
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   const Extent extent = scan_row(team, static_cast<const Entry*>(mask.data) + offset, count);
   if (query < rows && team.rank() == 0) extents.rows[int64_t{matrix} * rows + row] = extent;

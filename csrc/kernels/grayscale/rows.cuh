@@ -6,7 +6,7 @@
 
 #include "../divider.cuh"
 #include "../driver.h"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "run.cuh"
 
 namespace pmpp::grayscale {
@@ -113,7 +113,7 @@ class Group {
 
 template <typename In, typename Out, int kPlanes, int kStep, int kGroups>
 __global__ void __launch_bounds__(kMostRowThreads) rows_kernel(const RowsParams<In, Out> p) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const Span span{reinterpret_cast<const uint8_t*>(p.image),
                   reinterpret_cast<const uint8_t*>(p.image + p.span)};
   Group<In, Out, kPlanes, kStep> groups[kGroups];
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kMostRowThreads) rows_kernel(const RowsParams<
   for (int i = 0; i < kGroups; ++i) {
     groups[i].locate(p, (blockIdx.x * kGroups + i) * blockDim.x + threadIdx.x);
   }
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 #pragma unroll
   for (auto& group : groups) group.load(span);
 #pragma unroll

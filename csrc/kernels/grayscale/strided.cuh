@@ -6,7 +6,7 @@
 
 #include "../divider.cuh"
 #include "../driver.h"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "pixel.cuh"
 
 namespace pmpp::grayscale {
@@ -151,9 +151,9 @@ __device__ __forceinline__ void turn(Real (&greys)[kPixelsPerThread], const Walk
 
 template <typename In, typename Real>
 __global__ void strided_kernel(const __grid_constant__ Params<In, Real> p) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const auto [from, to, stores] = p.walk.turned ? places_in_tile(p.walk) : places_in_run(p.walk);
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
   Real greys[kPixelsPerThread];
 #pragma unroll
   for (int i = 0; i < kPixelsPerThread; ++i) {

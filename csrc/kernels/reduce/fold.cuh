@@ -95,14 +95,14 @@ __device__ __forceinline__ void write_softmax(const FoldParams& params, const Ro
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kMaxThreads) fold(const __grid_constant__ FoldParams params) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   // A thread with no row takes an empty one, since the others wait for it.
   const bool has_row = params.team.row() < params.rows.count;
   const Place place = params.rows[has_row ? params.team.row() : 0];
   const int64_t length = ((params.length - 1 - place.part) >> params.part_bits) + 1;
   const Row<T, kWidth> row(static_cast<const T*>(params.x) + place.x, has_row ? length : 0,
                            params.x_step);
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   float centre = params.centre == Centre::kGiven ? params.centres[place.centre] : 0.0f, total;
   bool is_centred = params.centre == Centre::kNone || params.centre == Centre::kGiven;

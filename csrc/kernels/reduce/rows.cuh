@@ -3,7 +3,7 @@
 
 #include "../driver.h"
 #include "../element.cuh"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "../step.h"
 
 namespace pmpp::reduce {

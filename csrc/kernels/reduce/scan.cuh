@@ -49,14 +49,14 @@ __device__ __forceinline__ int find_origin(const T* x, int64_t step, int64_t len
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) scan(const __grid_constant__ ScanParams params) {
   __shared__ float totals[2][kMaxThreads / 32];
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const int lane = threadIdx.x % 32, warps = 1 << params.warp_bits;
   const int warp = threadIdx.x / 32, own = warp & (warps - 1);
   const int64_t row = (int64_t{blockIdx.x} * (blockDim.x / 32) + warp) >> params.warp_bits;
   const int64_t length = row < params.rows.count ? params.length : 0;
   const Place place = params.rows[length ? row : 0];
   const T* const x = static_cast<const T*>(params.x) + place.x;
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   const int origin = find_origin(x, params.x_step, length) + own * kSpan;
   double carry = 0.0;

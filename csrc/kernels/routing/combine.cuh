@@ -3,7 +3,7 @@
 
 #include "../driver.h"
 #include "../element.cuh"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "../step.h"
 
 namespace pmpp::routing {
@@ -22,10 +22,10 @@ struct CombineParams {
 template <typename T, int kCount>
 __global__ void combine(const __grid_constant__ CombineParams params) {
   using Word = Vector<T, kCount>;
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t token = at / params.width, column = at % params.width;
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
   if (at >= params.words) return;
 
   const Word* const rows = static_cast<const Word*>(params.rows) + column * params.column_step;

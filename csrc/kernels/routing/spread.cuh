@@ -3,7 +3,7 @@
 
 #include "../driver.h"
 #include "../element.cuh"
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "../step.h"
 
 namespace pmpp::routing {
@@ -25,11 +25,11 @@ struct OrderParams {
 // A stable counting sort. Each block places one expert's choices, and each warp a span of those.
 __global__ void __launch_bounds__(1024) order(const __grid_constant__ OrderParams params) {
   __shared__ int earlier[32], own[32];
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const int span = (params.count + warps - 1) / warps, expert = blockIdx.x;
   const int start = warp * span, end = min(start + span, params.count);
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   int fewer = 0, equal = 0;
 #pragma unroll 8
@@ -82,10 +82,10 @@ struct SpreadParams {
 
 template <typename Word>
 __global__ void spread(const __grid_constant__ SpreadParams<Word> params) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t token = at / params.width, column = at % params.width;
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
   if (at >= params.words) return;
   const Word word = params.x[token * params.row_step + column * params.column_step];
   const int* __restrict__ const places = params.places + token * params.choices;

@@ -2,7 +2,7 @@
 // fewest parameters and instructions.
 #pragma once
 
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "arguments.cuh"
 
 namespace pmpp::vadd {
@@ -47,12 +47,12 @@ template <typename Word, bool kShifts, bool kEvictsFirst>
 __global__ void add_dense(const DenseParams params) {
   constexpr int kSize = kVectorBytes / sizeof(Word);
   using Words = Vector<Word, kSize>;
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
 
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   // Threads past the end load the last vector again, which keeps branches away from the loads.
   const uint32_t source = min(index, params.vectors - 1);
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   const Input<kShifts, kEvictsFirst> a(params.a, source), b(params.b, source);
   const Sum sum{params.alpha, 0, {params.kind, sizeof(Word)}};

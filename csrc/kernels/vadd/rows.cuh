@@ -2,7 +2,7 @@
 // planes that are too small to fill a tile.
 #pragma once
 
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "arguments.cuh"
 #include "walk.cuh"
 
@@ -22,7 +22,7 @@ template <typename Chunk, int kChunks>
 __global__ void add_rows(const __grid_constant__ RowsParams params) {
   const auto& each = params.operands.each;
   const auto& steps = params.steps;
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
 
   const uint32_t first = blockIdx.x * blockDim.x * kChunks + threadIdx.x;
   Offsets offsets[kChunks] = {};
@@ -42,7 +42,7 @@ __global__ void add_rows(const __grid_constant__ RowsParams params) {
 #pragma unroll
     for (int role = 0; role < kRoles; ++role) offsets[i][role] += columns[i] * steps[role];
   }
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   typename Chunk::Fetched a[kChunks], b[kChunks];
 #pragma unroll

@@ -2,7 +2,7 @@
 // y is "turned": it is loaded along y and reaches the thread that adds it through shared memory.
 #pragma once
 
-#include "../ptx/overlap.cuh"
+#include "../ptx/pdl.cuh"
 #include "arguments.cuh"
 #include "walk.cuh"
 
@@ -168,9 +168,9 @@ class Tile {
 
 template <typename Chunk, int kChunks>
 __global__ void add_tiles(const __grid_constant__ TilesParams params) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const Tile<Chunk, kChunks> tile(params);
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   typename Chunk::Fetched a[kChunks], b[kChunks];
   tile.fetch(kA, a);

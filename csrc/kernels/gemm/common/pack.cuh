@@ -4,7 +4,7 @@
 
 #include "../../driver.h"
 #include "../../element.cuh"
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../../shift.cuh"
 #include "format.cuh"
 #include "view.cuh"
@@ -97,7 +97,7 @@ __device__ __forceinline__ void copy_tile(const Copy& copy) {
   const bool by_vectors = (copy.from.column == sizeof(Source)) &
                           Unit<Source, kCount>::are_inside(copy, from[0], from[kUnits - 1]);
   char* to = copy.to.at(place);
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
   if (rows <= 0 || count <= 0) return;
 
   Unit<Source, kCount> units[kUnits];
@@ -127,7 +127,7 @@ __device__ __forceinline__ void copy_tile(const Copy& copy) {
 
 template <typename Source>
 __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ Params params) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   int which = 0;
 #pragma unroll
   for (int i = 1; i < kMostCopies; ++i) which += blockIdx.x >= params.copies[i].first_block;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../../driver.h"
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../../ptx/pin.cuh"
 #include "epilogue.cuh"
 
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   char* to = epilogue.out.at(place);
   int is_fused = epilogue.is_fused();
   ptx::pin(to), ptx::pin_each(is_fused);
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   float4 sum = add_group(params.parts.at(first), params.parts.outer, count - int(group) * kRadix);
 #pragma unroll 1
   for (int left = params.groups; left > 1; left = (left + kRadix - 1) / kRadix) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../../driver.h"
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../common/groups.cuh"
 #include "mainloop.cuh"
 
@@ -74,8 +74,8 @@ template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads)
     grouped_kernel(const __grid_constant__ Params params) {
   Place tile = params.schedule[blockIdx.x];
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   Epilogue epilogue = params.epilogue;
   int k = 0, end = params.k;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../driver.h"
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "mainloop.cuh"
 
 namespace pmpp::gemm::sm80_multistage {
@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
     kernel(const __grid_constant__ Params params) {
   using Format = typename Shape::Format;
   Place tile = params.schedule[blockIdx.x];
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   uint32_t outer = tile.outer;
   const int k = params.spans.take(outer) * params.span, length = min(params.k - k, params.span);

@@ -4,7 +4,7 @@
 // one accumulator, so the slabs meet in shared memory, and the first warp multiplies them.
 #pragma once
 
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../common/block.cuh"
 #include "../common/epilogue.cuh"
 #include "../common/in_place.h"
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   extern __shared__ __align__(16) char shared[];
   const auto slabs =
       reinterpret_cast<typename Sums<Format, kWidth / 8>::Shared*>(shared);  // by warp
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const Epilogue& epilogue = params.epilogue;
   const int round = blockDim.x / 32 * kDepth, own = threadIdx.x / 32 * kDepth;
   // `threadIdx.y` is 0. It keeps this off the uniform datapath, whose results take twice as long.
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)},
                                         epilogue.n);
   int left = terms - lead;
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   Sums<Format, kWidth / 8> sums;
 #pragma unroll

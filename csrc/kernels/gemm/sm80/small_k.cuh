@@ -4,7 +4,7 @@
 // goes down its tile 16 rows at a time, while the next 16 are on their way.
 #pragma once
 
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../common/block.cuh"
 #include "../common/epilogue.cuh"
 #include "../common/in_place.h"
@@ -92,8 +92,8 @@ __global__ void __launch_bounds__(32 * kWarps, kResidents<Format, kWidth, kSteps
   const int end = min(corner.row + params.schedule.height, epilogue.m);
   const char* a = params.a.at({corner.row + line, pair, corner.inner, corner.outer});
   const char* b = params.b.at({corner.column + line, pair, corner.inner, corner.outer});
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   if (item >= params.schedule.count) return;
 
   Rows rows;

@@ -5,7 +5,7 @@
 // long sum takes several of those blocks, its ways, which load consecutive slabs at the same time.
 #pragma once
 
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../common/block.cuh"
 #include "../common/epilogue.cuh"
 #include "../common/in_place.h"
@@ -112,7 +112,7 @@ __device__ __forceinline__ void fold(float (&sums)[2], const Seat& seat, int par
 
 template <typename Format, int kSteps>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const Epilogue& epilogue = params.epilogue;
   uint32_t index = threadIdx.x / 4;
   const int line = params.side.take(index), way = params.ways.take(index);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   const int terms = min(params.k - k, params.part), lead = way * kDepth + seat.pair;
   const char* a = params.a.at({min(row, epilogue.m - 1), k + lead, inner, int(index)});
   const char* b = params.b.at({min(column + line, epilogue.n - 1), k + lead, inner, int(index)});
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   float sums[2] = {};
   multiply<Format, kSteps>(sums, params, seat, a, b, terms - lead);

@@ -8,7 +8,7 @@
 
 #include "../../element.cuh"
 #include "../../ptx/barrier.cuh"
-#include "../../ptx/overlap.cuh"
+#include "../../ptx/pdl.cuh"
 #include "../../shift.cuh"
 #include "../common/block.cuh"
 #include "../common/epilogue.cuh"
@@ -308,8 +308,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
     ptx::barrier_init(slot_of(warp).empty, Shape::kConsumers);
   }
   __syncthreads();
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   if (threadIdx.x < Shape::kConsumers) {
     multiply_slabs<Shape>(params, slot_of);
   } else {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../../ptx/barrier.cuh"
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../../ptx/pin.cuh"
 #include "shape.cuh"
 
@@ -47,7 +47,7 @@ __device__ __forceinline__ void add_up(const Params& params, const Item& item, u
   int own = parts + sizeof(Parts) * min(index, sums - 1), is_fused = epilogue.is_fused();
   ptx::pin(to), ptx::pin_each(own, is_fused);
   if (has_sum && epilogue.bias.data) ptx::prefetch_to_l2(epilogue.bias.at(place));
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   const int stride = sizeof(Parts) * params.width * Shape::kHeight;
   Sum sum;

@@ -14,7 +14,7 @@ template <typename Shape>
 __global__ void __launch_bounds__(kResidentThreads, 1)
     kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) char memory[];
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   const Item item(params, Shape::kHeight);
   const uint32_t shared = __cvta_generic_to_shared(memory);
   const uint32_t parts = shared + params.workers * params.worker_bytes;

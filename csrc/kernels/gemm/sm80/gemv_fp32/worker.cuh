@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../../ptx/barrier.cuh"
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../common/block.cuh"
 #include "copier.cuh"
 
@@ -110,7 +110,7 @@ __device__ __forceinline__ void work(const Params& params, const Item& item, uin
     if (first + own < item.slabs) copier.start(stages + turn * params.stage_bytes);
     ptx::copy_commit();
   };
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_wait();
   start(0, 0);
   const Worker<Shape> worker(params, item, stages, parts);
 #pragma unroll 1

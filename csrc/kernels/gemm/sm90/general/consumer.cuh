@@ -29,7 +29,7 @@ class Consumer {
     const bool direct = !Format::kNarrow || (Shape::kHasRoom && params_.store == Store::kDirect);
     uint32_t item = walk.first + (params_.ping_pong ? index_ * walk.stride : 0);
     Sums sums = {};
-    ptx::wait_for_earlier_kernels();
+    ptx::pdl_wait();
 #pragma unroll 1
     for (; item < count; item += stride) {
       Place corner = walk.tile<Shape>(params_, item);

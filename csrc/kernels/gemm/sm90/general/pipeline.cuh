@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../../ptx/barrier.cuh"
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../common/ring.cuh"
 #include "params.cuh"
 
@@ -15,7 +15,7 @@ __device__ __forceinline__ void meet(const Params& params) {
   __syncwarp();
   ptx::named_barrier_wait<0>(blockDim.x);
   if (params.cluster_size > 1) ptx::cluster_sync();
-  ptx::let_next_kernel_start();
+  ptx::pdl_launch_dependents();
 }
 
 // The stages of K that one tile sums, and the operands' outer batch index.

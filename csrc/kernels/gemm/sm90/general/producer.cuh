@@ -38,7 +38,7 @@ class Producer {
     }
     meet(params_);
     if (!ptx::elect_one()) return;
-    ptx::wait_for_earlier_kernels();
+    ptx::pdl_wait();
 
     for (uint32_t item = walk_.first;;) {
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // The narrow kernel: persistent blocks of several consumer warpgroups, a producer and cutters.
 #pragma once
 
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../../ptx/tma.cuh"
 #include "../../../unaligned.h"
 #include "../../common/tensor_layout.h"
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (!params.uncut.present) ptx::prefetch_tensor_map(params.planes);
   }
   __syncthreads();
-  ptx::let_next_kernel_start();
-  ptx::wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   if (warp < 4 * Shape::kConsumers) {
     Consumer<Shape>(params, shared, warp / 4).run();
   } else if (warp % 4 < kCutters) {

@@ -1,7 +1,7 @@
 // The consumer: a warpgroup that multiplies stages as they fill, in order along K.
 #pragma once
 
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../../ptx/wgmma.cuh"
 #include "ring.cuh"
 #include "writer.cuh"
@@ -30,7 +30,7 @@ class Consumer {
     Sums sums;
     ptx::undefine(sums);
     Tile tile = {};
-    ptx::wait_for_earlier_kernels();
+    ptx::pdl_wait();
     if constexpr (Shape::kGrouped) writer_.clear_from(walk.grouped_rows());
 #pragma unroll 1
     for (uint32_t due[] = {kNothing};;) {

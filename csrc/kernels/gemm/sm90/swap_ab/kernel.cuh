@@ -1,7 +1,7 @@
 // The fitted kernel: persistent blocks of one or two consumer warpgroups and some producer warps.
 #pragma once
 
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "consumer.cuh"
 #include "launch.cuh"
 #include "producer.cuh"
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
   const Walk<Shape::kGrouped> walk(params, shared);
 
   if (__builtin_expect(producer >= 0, true)) {
-    ptx::let_next_kernel_start();
+    ptx::pdl_launch_dependents();
     if constexpr (Shape::kTakesRegisters) ptx::give_registers<kProducerRegisters>();
     if (producer >= params.producers) return meet(params);
     Producer<Shape::kGrouped>(params, ring, params.feeds[producer]).run(walk);
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
     if (Shape::kGrouped && warp == 3) walk.read_offsets();
     Consumer<Shape> consumer(params, ring, warp);
     meet(params);
-    ptx::let_next_kernel_start();
+    ptx::pdl_launch_dependents();
     if constexpr (Shape::kTakesRegisters) ptx::take_registers<kConsumerRegisters>();
     consumer.run(walk);
   }

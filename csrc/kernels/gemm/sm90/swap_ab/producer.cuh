@@ -1,7 +1,7 @@
 // The producers: one thread for each box of a stage keeps the ring filled through TMA.
 #pragma once
 
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../../ptx/tma.cuh"
 #include "ring.cuh"
 #include "walk.cuh"
@@ -24,7 +24,7 @@ class Producer {
     receivers_ = feed_.sharers << (walk.rank() & ~feed_.rank_bits);
     meet(params_);
     if (!ptx::elect_one()) return;
-    ptx::wait_for_earlier_kernels();
+    ptx::pdl_wait();
     if constexpr (kGrouped) {
       if (item >= walk.count()) return;
       aim(walk[item]);

@@ -1,7 +1,7 @@
 // A block's walk over its tiles, of a dense product or of groups whose sizes only the card knows.
 #pragma once
 
-#include "../../../ptx/overlap.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "params.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {
@@ -71,7 +71,7 @@ class Walk {
     constexpr int kEach = 4;
     const int lane = threadIdx.x % 32, groups = params_.groups;
     GroupEnd last = table_[0] = {0, 0};
-    ptx::wait_for_earlier_kernels();
+    ptx::pdl_wait();
 #pragma unroll 1
     for (int first = kEach * lane; first < groups + kEach * lane; first += 32 * kEach) {
       int ends[kEach], tiles[kEach], highest = last.row, count = 0;

@@ -1,17 +1,17 @@
-// Overlapping a kernel's start with the end of the one before it (programmatic dependent launch).
+// Programmatic dependent launch (PDL): a kernel starts while the one before it is still running.
 #pragma once
 
 namespace pmpp::ptx {
 
 // Returns once every kernel launched before this one has finished and its writes are visible.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Once every block has called this or left, the next kernel may start and run up to its own wait.
-__device__ __forceinline__ void let_next_kernel_start() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
