@@ -24,8 +24,8 @@ PAGES = (DOCS.parent / "README.md", DOCS / "performance.md")
 HEADLINES = [
     ("matmul-layers", "`matmul`, layers of real models, 1 to 4000 rows", "eager", "cuBLAS"),
     ("matmul-drawn", "`matmul`, random layers", "eager", "cuBLAS"),
-    ("matmul-odd-sweep", "`matmul`, dots, thin and tiny products", "eager", "`torch.matmul`"),
-    ("matmul-unaligned-rows", "`matmul`, unaligned N or K", "compiled", "compiled torch"),
+    ("matmul-odd", "`matmul`, dots, thin and tiny products", "eager", "`torch.matmul`"),
+    ("matmul-unaligned", "`matmul`, unaligned N or K", "compiled", "compiled torch"),
     ("experts-gated", "`gated_matmul`", "compiled", "compiled torch"),
     ("experts-grouped", "`grouped_matmul`", "eager", "torch's `grouped_mm`"),
     ("vadd-dense", "`vadd`, dense fp16", "eager", "`torch.add`"),
@@ -56,8 +56,10 @@ def _table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
-def _results(report: Report, group: str) -> dict[str, Measurement]:
-    return next((report.results(each) for each in report.groups if each.name == group), {})
+def _results(report: Report, prefix: str) -> dict[str, Measurement]:
+    """The cases of the groups whose names start with `prefix`."""
+    groups = (each for each in report.groups if each.name.startswith(prefix))
+    return {name: result for each in groups for name, result in report.results(each).items()}
 
 
 def _ratios(results: Iterable[Measurement], peer: str, backend: str = "auto") -> list[float]:
@@ -122,7 +124,7 @@ def targets(report: Report) -> str:
             missed = f"**{value}, missed**" if verdict.outcome == "missed" else str(value)
             label = ["", ""] if index else [f"`{group.name}`", group.title]
             outcome = verdict.outcome if value is None else missed
-            rows.append([*label, verdict.target.replace(">=", "≥"), outcome])
+            rows.append([*label, verdict.target.replace(">=", "≥").replace("<=", "≤"), outcome])
     return _table(rows)
 
 

@@ -13,7 +13,7 @@ from pmpp.bench import precompile, timing
 from pmpp.bench.case import Measurement, WrongResult, compare
 from pmpp.bench.groups import CASES, GROUPS
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import Group, Memory, Speed
+from pmpp.bench.targets import Group, Memory, Speed, Time
 
 MICROSECONDS = {"cuda": 4, "triton": 8, "auto": 5, "eager": 20, "compiled": 10, "torchvision": 75}
 
@@ -97,12 +97,12 @@ def test_every_case_runs_and_passes_its_check(bench, op):
 
 
 def test_table_and_verdicts(bench, capsys):
-    _, saved = bench("--group", "vadd-small", "vadd-dense")
+    _, saved = bench("--group", "vadd-dense", "vadd-graph")
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "vadd 1024x1024 model 5.00 (2.00) 20.00 10.00 auto 0.00 TB/s, 31% of peak" in lines
-    assert "met: auto against eager: minimum >= 0.98 (got 4.000)" in lines
+    assert "met: auto against best: minimum >= 1.2 (got 2.000)" in lines
     assert "not measured: cuda against eager: minimum >= 0.98" in lines
-    assert len(saved["cases"]) == 5
+    assert len(saved["cases"]) == 6
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_shape_too_large_for_the_card(bench, capsys):
 def test_saved_run_prints_and_draws_as_the_run_did(bench, capsys, tmp_path):
     pytest.importorskip("matplotlib")
     charts = [tmp_path / "run.svg", tmp_path / "loaded.svg"]
-    bench("--group", "vadd-small", "vadd-host", "--no-compiled", "--plot", str(charts[0]))
+    bench("--group", "vadd-graph", "vadd-host", "--no-compiled", "--plot", str(charts[0]))
     printed = capsys.readouterr().out
     cli.main(["bench", "--load", str(tmp_path / "results.json"), "--plot", str(charts[1])])
     assert capsys.readouterr().out == printed
@@ -186,6 +186,9 @@ def test_gpt2_is_skipped_without_transformers(bench, monkeypatch):
         (Speed("minimum", 1, "best"), 0.5, "missed"),
         (Speed("geometric mean", 0.9, "best"), 1, "met"),
         (Speed("minimum", 1, "torchvision"), None, "not measured"),
+        (Time(2, "s"), 2, "met"),
+        (Time(300, "µs"), 2e6, "missed"),
+        (Time(2, "s", "cuda"), None, "not measured"),
         (Memory("out"), 24, "missed"),
     ],
 )

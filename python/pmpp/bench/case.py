@@ -1,9 +1,10 @@
 """A case is one piece of work that several contenders do; a measurement is what came of it."""
 
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -50,26 +51,34 @@ class Measurement:
                 check(call())
         return {name: call for name, call in calls.items() if name not in self.errors}
 
-    def skip_without_auto(self, machine: Machine) -> bool:
-        """For a case that cannot name a back end. Returns whether it is skipped."""
-        if "auto" not in machine.backends:
-            self.skipped = "it runs only on the auto back end"
-        return self.skipped is not None
-
     def best_peer(self) -> float | None:
         return min((time for name, time in self.seconds.items() if name not in OURS), default=None)
 
 
-class Case(Protocol):
-    """A case may also have `precompile(machine)`, `packages` to import before any timing, and
-    `compiled = False` if it never runs the compiler.
-    """
+class Case:
+    """The base of all cases. Subclasses are frozen dataclasses."""
 
     #: Unique. A case that several groups hold is measured once.
-    @property
-    def name(self) -> str: ...
+    name: str
+    #: The back ends that it can time.
+    backends: tuple[str, ...] = ("auto",)
+    #: The optional packages that it needs.
+    packages: tuple[str, ...] = ()
+    #: Whether it runs `torch.compile`.
+    compiled: bool = False
 
-    def measure(self, machine: Machine, result: Measurement) -> None: ...
+    def why_skipped(self, machine: Machine) -> str | None:
+        if not set(self.backends) & set(machine.backends):
+            return f"it runs only on the {' or '.join(self.backends)} back end"
+        missing = [name for name in self.packages if not importlib.util.find_spec(name)]
+        return f"it needs `pip install {' '.join(missing)}`" if missing else None
+
+    def precompile_job(self, machine: Machine) -> Callable[[Machine], None] | None:
+        """What a worker process can run to fill the compilers' caches for this case."""
+        return None
+
+    def measure(self, machine: Machine, result: Measurement) -> None:
+        raise NotImplementedError
 
 
 class WrongResult(Exception):
@@ -94,3 +103,13 @@ def compare(
     error = (torch.maximum(actual, expected) - torch.minimum(actual, expected)).max().item()
     if not error <= allowed:
         raise WrongResult(f"differs from eager torch by {error:.3g}, over {allowed:.3g}")
+
+
+def compare_norm(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: float, dim: int | None = None
+) -> None:
+    """For a whole model's result: the relative error's norm, or with `dim` the median row's."""
+    actual, expected = actual.float(), expected.float()
+    error = ((actual - expected).norm(dim=dim) / expected.norm(dim=dim)).median().item()
+    if not error <= tolerance:
+        raise WrongResult(f"differs from plain torch by {error:.0%}, over {tolerance:.0%}")

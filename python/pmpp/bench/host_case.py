@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from pmpp.bench.case import Measurement, compare
+from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.machine import Machine
 
 Call = Callable[[], torch.Tensor]
@@ -15,20 +15,18 @@ SIDE = 64
 
 
 @dataclass(frozen=True)
-class HostCase:
-    """The default back end, called exactly as a user writes it."""
+class HostCase(Case):
+    """A call of one back end, exactly as a user writes it."""
 
     name: str
     #: Our call, the peer's call, and what ours must return.
     setup: Callable[[Machine], tuple[Call, Call, torch.Tensor]]
-    compiled = False
+    backends: tuple[str, ...] = ("auto",)
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
         ours, peer, expected = self.setup(machine)
         ours().fill_(torch.nan)  # So that the check sees the warm path, which is the one timed.
-        calls = result.correct({"auto": ours}, partial(compare, expected=expected))
+        calls = result.correct({self.backends[0]: ours}, partial(compare, expected=expected))
         result.timer, result.seconds = "host", machine.timers.host({**calls, "eager": peer}, 0.08)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from pmpp.bench import timing
-from pmpp.bench.case import Measurement, compare
+from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.machine import OURS, Machine
 from pmpp.catalog import OPS
 from pmpp.torch_private.measuring import fill_inductor_cache
@@ -22,7 +22,7 @@ Function = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
-class KernelCase:
+class KernelCase(Case):
     """Every contender takes the same operands and allocates its result."""
 
     #: Starts with the op's name.
@@ -54,9 +54,6 @@ class KernelCase:
         return replace(self, compiled=False, backends=("auto",), is_brief=True)
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if not set(self.backends) & set(machine.backends):
-            result.skipped = f"it runs only on the {' or '.join(self.backends)} back end"
-            return
         operands = self.operands(machine)
         expected = self.expression(*operands)
         check = partial(compare, expected=expected, exact=self.exact, scale=self.scale)
@@ -64,8 +61,8 @@ class KernelCase:
         result.bytes_moved, result.flops = moved, self.flops
 
         functions = self._contenders(machine)
-        # "auto" takes the figures of the back end that it runs, if that is timed anyway.
-        twin = machine.behind_auto(self.name.split()[0]) if "auto" in functions else ""
+        # If the back end that "auto" runs is timed anyway, "auto" reuses that time.
+        behind_auto = machine.behind_auto(self.name.split()[0]) if "auto" in functions else ""
         calls = result.correct({n: partial(f, *operands) for n, f in functions.items()}, check)
         for name in [name for name in calls if name in OURS and not self.is_brief]:
             with result.attempt(name):
@@ -75,14 +72,18 @@ class KernelCase:
                 check(out)
                 result.extra_bytes[name], result.allowed_bytes = extra, self.allowed_bytes
         functions = {name: functions[name] for name in calls if name not in result.errors}
-        shared = functions.pop("auto", None) if twin in functions else None
+        shared = functions.pop("auto", None) if behind_auto in functions else None
         del expected, check
         self._time(functions, operands, machine, result)
         for seconds in result.seconds, result.cold_seconds:
             if shared and seconds:
-                seconds["auto"] = seconds[twin]
+                seconds["auto"] = seconds[behind_auto]
 
-    def precompile(self, machine: Machine) -> None:
+    def precompile_job(self, machine: Machine) -> Callable[[Machine], None] | None:
+        compiles = self._runs_triton(machine) or (machine.compiled and self.compiled)
+        return self._precompile if compiles else None
+
+    def _precompile(self, machine: Machine) -> None:
         """Fills the compilers' caches on disk, while other processes are using the GPU.
 
         Inductor must therefore time nothing here, or it would save a poor choice: its kernels are
@@ -93,9 +94,6 @@ class KernelCase:
             self.ours(*operands, backend="triton")
         if machine.compiled and self.compiled and self.flops is None:
             machine.compile(self.expression, backend=_compile_only)(*operands)
-
-    def needs_compiler(self, machine: Machine) -> bool:
-        return self._runs_triton(machine) or (machine.compiled and self.compiled)
 
     def _runs_triton(self, machine: Machine) -> bool:
         names = set(self.backends) & set(machine.backends)

@@ -8,14 +8,13 @@ import random
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 
 from pmpp.bench.case import Case
 from pmpp.bench.groups import CASES
-from pmpp.bench.kernel_case import KernelCase
 from pmpp.bench.machine import Machine
+from pmpp.bench.run import note
 
 #: More workers spend longer importing torch than they save.
 MAX_WORKERS = 14
@@ -29,13 +28,13 @@ CASES_PER_WORKER = 2
 def in_background(names: Iterable[str], machine: Machine) -> Iterator[None]:
     """Workers fill the caches on disk while the body runs; all have exited when it is left.
 
-    Their failures are ignored: the case then compiles, or fails, when it is measured.
+    A worker's failure is printed, and the case then compiles, or fails, when it is measured.
     """
     # Left unset, Inductor moves Triton's cache part-way through a process.
     triton_home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(triton_home, ".triton", "cache"))
 
-    names = [name for name in names if _compiles(CASES.get(name), machine)]
+    names = [name for name in names if name in CASES and CASES[name].precompile_job(machine)]
     # Neighbours share kernels, which several workers would then compile at once.
     random.Random(0).shuffle(names)
     workers = min(len(names) // CASES_PER_WORKER, _room_for_workers()) if names else 0
@@ -44,28 +43,32 @@ def in_background(names: Iterable[str], machine: Machine) -> Iterator[None]:
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
-        with _deaf_to_ctrl_c():
-            for name in names:
-                pool.submit(_precompile, name, machine)
+        with _sigint_blocked():
+            jobs = {name: pool.submit(_precompile, name, machine) for name in names}
         yield
-        pool.shutdown()
+        for name, job in jobs.items():
+            if error := job.exception():
+                note(f"  could not compile {name} ahead: {error!r}")
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def start_libraries(cases: Sequence[Case], machine: Machine) -> None:
     """Pays for imports and for Inductor's first compile, which take seconds."""
-    for package in {name for case in cases for name in getattr(case, "packages", ())}:
-        with contextlib.suppress(ImportError):
+    cases = [case for case in cases if not case.why_skipped(machine)]
+    try:
+        for package in {name for case in cases for name in case.packages}:
             importlib.import_module(package)
-    if machine.compiled and any(getattr(case, "compiled", True) for case in cases):
-        with contextlib.suppress(Exception), machine.fresh():
-            machine.compile(lambda x: x + 1)(machine.random(8, dtype=torch.float32))
+        if machine.compiled and any(case.compiled for case in cases):
+            with machine.fresh():
+                machine.compile(lambda x: x + 1)(machine.random(8, dtype=torch.float32))
+    except Exception as error:  # Only the cases that need the broken library should fail.
+        note(f"  could not start a library ahead: {error!r}")
 
 
 @contextlib.contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """Processes started in the body stay so. Otherwise each would print a traceback."""
+def _sigint_blocked() -> Iterator[None]:
+    """Workers started in the body inherit the mask, so Ctrl-C prints no traceback for each."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -78,13 +81,7 @@ def _room_for_workers() -> int:
     return min(MAX_WORKERS, (os.cpu_count() or 1) - 1, free_bytes // WORKER_BYTES)
 
 
-def _compiles(case: Case | None, machine: Machine) -> bool:
-    if isinstance(case, KernelCase):
-        return case.needs_compiler(machine)
-    return hasattr(case, "precompile")
-
-
 def _precompile(name: str, machine: Machine) -> None:
-    case: Any = CASES[name]
-    with machine.fresh(getattr(case, "compiled", True)):
-        case.precompile(machine)
+    if job := CASES[name].precompile_job(machine):
+        with machine.fresh(CASES[name].compiled):
+            job(machine)

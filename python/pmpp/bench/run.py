@@ -39,6 +39,8 @@ def run(groups: Sequence[Group], machine: Machine, save: Callable[[Report], None
                     saved = checkpoint()
         finally:
             saved = checkpoint()
+        for reason in {report.cases[case.name].skipped for case in group.cases} - {None}:
+            note(f"  skipped in {group.name}: {reason}")
         print(report.section(report.groups[index]), flush=True)
     print(report.summary(), flush=True)
     return report
@@ -59,11 +61,11 @@ def note(text: str) -> None:
 
 
 def _measure(case: Case, machine: Machine) -> Measurement:
-    result = Measurement()
-    with result.attempt("case"), machine.fresh(getattr(case, "compiled", True)):
+    result = Measurement(skipped=case.why_skipped(machine))
+    if result.skipped:
+        return result
+    with result.attempt("case"), machine.fresh(case.compiled):
         case.measure(machine, result)
     for name, error in result.errors.items():
         note(f"  FAILED {case.name} ({name}): {error}")
-    if result.skipped and not getattr(case, "is_brief", False):
-        note(f"  skipped {case.name}: {result.skipped}")
     return result

@@ -46,26 +46,43 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Memory:
-    """No case may allocate more than it is allowed."""
+class Time:
+    """A ceiling on every case's time."""
 
-    allowance: str
+    ceiling: float
+    unit: Literal["s", "µs"]
     backend: str = "auto"
 
     def __str__(self) -> str:
-        return f"{self.backend}: bytes allocated beyond {self.allowance} = 0"
+        return f"{self.backend}, in {self.unit}: maximum <= {self.ceiling:g}"
 
     def judge(self, results: Sequence[Measurement]) -> Verdict:
-        # A case that was timed without this back end, and did not fail in it, does not have it.
-        results = [
-            each
-            for each in results
-            if self.backend in each.extra_bytes or each.errors or not each.seconds
-        ]
-        if not (results and all(self.backend in each.extra_bytes for each in results)):
+        if not all(self.backend in each.seconds for each in results):
             return _without_value(str(self), results, (self.backend,))
-        excess = max(each.extra_bytes[self.backend] - (each.allowed_bytes or 0) for each in results)
-        return Verdict(str(self), max(excess, 0), "missed" if excess > 0 else "met")
+        value = max(each.seconds[self.backend] for each in results) * {"s": 1, "µs": 1e6}[self.unit]
+        return Verdict(str(self), value, "met" if value <= self.ceiling else "missed")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """No back end may allocate more than a case allows."""
+
+    allowance: str
+
+    def __str__(self) -> str:
+        return f"bytes allocated beyond {self.allowance} = 0"
+
+    def judge(self, results: Sequence[Measurement]) -> Verdict:
+        excesses = [
+            extra - (each.allowed_bytes or 0)
+            for each in results
+            for name, extra in each.extra_bytes.items()
+            if name in OURS
+        ]
+        all_ran = all(each.seconds and each.errors.keys().isdisjoint(OURS) for each in results)
+        if not (excesses and all_ran):
+            return _without_value(str(self), results, OURS)
+        return Verdict(str(self), max(0, *excesses), "missed" if max(excesses) > 0 else "met")
 
 
 @dataclass(frozen=True)
@@ -74,18 +91,23 @@ class Group:
     name: str
     title: str
     cases: Sequence[Case]
-    targets: Sequence[Speed | Memory]
+    targets: Sequence[Speed | Time | Memory]
 
     @property
     def op(self) -> str:
         return self.name.partition("-")[0]
 
 
+def mean_and_floor(mean: float, floor: float, peer: str = "eager") -> list[Speed]:
+    return [Speed("geometric mean", mean, peer), Speed("minimum", floor, peer)]
+
+
 def memory_group(op: str, groups: Sequence[Group], allowance: str) -> Group:
     """Holds every case of `groups` to its allowance, in all back ends."""
     cases = {case.name: case for group in groups for case in group.cases}
-    targets = [Memory(allowance, backend) for backend in OURS]
-    return Group(op + MEMORY_SUFFIX, "Memory of calls with out=", list(cases.values()), targets)
+    return Group(
+        op + MEMORY_SUFFIX, "Memory of calls with out=", [*cases.values()], [Memory(allowance)]
+    )
 
 
 def _without_value(text: str, results: Sequence[Measurement], needed: Sequence[str]) -> Verdict:

@@ -8,15 +8,15 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import pmpp
-from pmpp.bench.case import Measurement, compare
+from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.kernel_case import SHORT_SECONDS, Function
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import Group, Speed
+from pmpp.bench.targets import Group, mean_and_floor
 from pmpp.core.unrouted import unrouted
 
 
 @dataclass(frozen=True)
-class AttentionCase:
+class AttentionCase(Case):
     batch: int
     queries: int
     keys: int
@@ -25,16 +25,13 @@ class AttentionCase:
     size: int = 128
     #: "padded" is causal with left padding, and "static" also leaves half of the cache unused.
     mask: Literal["causal", "padded", "static", "encoder", "unmasked"] = "causal"
-    compiled = False
 
     @property
-    def name(self) -> str:
+    def name(self) -> str:  # type: ignore[override]
         sizes = f"{self.batch}x{self.queries}x{self.keys}"
         return f"attention {sizes}, {self.heads}/{self.key_heads} heads of {self.size}, {self.mask}"
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
         batch, queries, keys = map(machine.size, (self.batch, self.queries, self.keys))
         q = machine.values([batch, queries, self.heads, self.size], torch.bfloat16).transpose(1, 2)
         k, v = (machine.values([batch, self.key_heads, keys, self.size], q.dtype) for _ in "kv")
@@ -75,22 +72,13 @@ class AttentionCase:
         return (at <= own) & (at >= padding) | (at == own)
 
 
-_TARGETS = [Speed("geometric mean", 0.8, "eager"), Speed("minimum", 0.6, "eager")]
-
 GROUPS = [
     Group(
         "invariance-attention",
-        "Causal bf16 attention in the mode, by batch, queries and keys, against torch's default",
+        "bf16 attention in the mode, by batch, queries and keys, against torch's default",
         [
             *(AttentionCase(1, 1, 1024), AttentionCase(1, 1, 8192), AttentionCase(32, 1, 1024)),
             *(AttentionCase(1, 4096, 4096), AttentionCase(8, 512, 512)),
-        ],
-        _TARGETS,
-    ),
-    Group(
-        "invariance-attention-models",
-        "bf16 attention in the mode as models call it, against torch's default",
-        [
             AttentionCase(4, 2048, 2048, 32, 8, 64),  # Llama-3.2-1B
             AttentionCase(1, 1, 300, 32, 8, 64),
             AttentionCase(8, 500, 500, 32, 32, 64, "padded"),
@@ -103,6 +91,6 @@ GROUPS = [
             AttentionCase(32, 128, 128, 12, 12, 64, "encoder"),  # BERT
             AttentionCase(64, 197, 197, 12, 12, 64, "unmasked"),  # ViT
         ],
-        _TARGETS,
+        mean_and_floor(0.8, 0.6),
     ),
 ]

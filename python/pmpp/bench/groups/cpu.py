@@ -1,6 +1,5 @@
 """The ops on CPU tensors, with one thread."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import torch
 
 import pmpp
-from pmpp.bench.case import Measurement, compare
+from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.groups.grayscale import torchvision_peer
 from pmpp.bench.kernel_case import Function
 from pmpp.bench.machine import Machine, short_name
@@ -16,20 +15,15 @@ from pmpp.bench.targets import Group, Speed
 
 
 @dataclass(frozen=True)
-class CpuCase:
+class CpuCase(Case):
     name: str
     operands: Callable[[Machine], Sequence[torch.Tensor]]
     ours: Function
     #: Eager torch. With None the peer is torchvision's grayscale.
     expression: Function | None
-    compiled = False
+    packages: tuple[str, ...] = ()
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
-        if self.expression is None and not importlib.util.find_spec("torchvision"):
-            result.skipped = "it needs `pip install torchvision`"
-            return
         ((name, peer),) = (
             {"eager": self.expression} if self.expression else torchvision_peer()
         ).items()
@@ -55,7 +49,9 @@ def _grayscale(height: int, width: int, planar: bool, standard: str | None) -> C
         return [_random(machine, torch.uint8, height, width, 3)]
 
     name = f"CPU grayscale {height}x{width}{' planar' * planar}, {standard or 'default'}"
-    return CpuCase(name, operands, partial(pmpp.grayscale, standard=standard), None)
+    return CpuCase(
+        name, operands, partial(pmpp.grayscale, standard=standard), None, ("torchvision",)
+    )
 
 
 def _vadd(side: int, dtype: torch.dtype) -> CpuCase:
@@ -91,15 +87,12 @@ GROUPS = [
         [Speed("minimum", 0.8, "torchvision")],
     ),
     Group(
-        "cpu-vadd",
-        "On one CPU thread, against torch.add",
-        [_vadd(side, dtype) for dtype in _DTYPES for side in (512, 2048)],
-        [Speed("minimum", 0.9, "eager")],
-    ),
-    Group(
-        "cpu-matmul",
-        "On one CPU thread, against torch.matmul",
-        [_matmul(m, 1024, 1024, dtype) for dtype in _DTYPES for m in (1, 16, 256)],
+        "cpu-formulas",
+        "vadd and matmul on one CPU thread, against torch.add and torch.matmul",
+        [
+            *(_vadd(side, dtype) for dtype in _DTYPES for side in (512, 2048)),
+            *(_matmul(m, 1024, 1024, dtype) for dtype in _DTYPES for m in (1, 16, 256)),
+        ],
         [Speed("minimum", 0.9, "eager")],
     ),
 ]

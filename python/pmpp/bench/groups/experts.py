@@ -4,10 +4,9 @@ import torch
 from torch.nn import functional
 
 import pmpp
-from pmpp.bench.groups.matmul import mean_and_floor
 from pmpp.bench.kernel_case import KernelCase
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import Group, Speed
+from pmpp.bench.targets import Group, Speed, mean_and_floor
 
 BF16 = torch.bfloat16
 #: The experts, those that a token chooses, N and K.
@@ -63,10 +62,6 @@ GROUPS = [
         "experts-gated",
         "The first half of a gated MLP, bf16, against the better of eager and compiled torch",
         [_gated(m, *layer) for layer in GATES for m in ROWS],
-        [
-            Speed("geometric mean", 1.18, "best"),
-            Speed("minimum", 1.0, "best"),
-            Speed("geometric mean", 1.0, "best", "triton"),
-        ],
+        [*mean_and_floor(1.18, 1.0, "best"), Speed("geometric mean", 1.0, "best", "triton")],
     ),
 ]

@@ -1,7 +1,6 @@
 """Whole models after `pmpp.nn.convert(model, fuse=True)`, against the same models as they were."""
 
 import copy
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,40 +9,34 @@ from typing import Any
 import torch
 
 import pmpp
-from pmpp.bench.case import Measurement, WrongResult
+from pmpp.bench.case import Case, Measurement, compare_norm
 from pmpp.bench.language_models import LLAMA, QWEN_MOE, Shape
 from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Memory, Speed
 
 NEW_TOKENS = 12
-#: Of a token's logits in bf16. It holds for the median token, since some choose another expert.
+#: The relative error of the median token's logits. Rounding sends a few tokens to another expert.
 _TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
-class FusedCase:
+class FusedCase(Case):
     name: str
     shape: Shape
     #: The batch and the length.
     tokens: tuple[int, int]
     work: Callable[[Any, torch.Tensor], object]
     packages = ("transformers",)
-    compiled = False
 
     @torch.no_grad()
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
-        if not importlib.util.find_spec("transformers"):
-            result.skipped = "it needs `pip install transformers`"
-            return
         model = self.shape.build(machine).eval()
         shared = {id(each): each for each in model.parameters()}
         fused = pmpp.nn.convert(copy.deepcopy(model, shared), fuse=True)
         sizes = [*map(machine.size, self.tokens)]
         tokens = torch.randint(model.config.vocab_size, sizes, device=machine.device)
 
-        check = partial(_check, expected=_logits(model, tokens))
+        check = partial(compare_norm, expected=_logits(model, tokens), tolerance=_TOLERANCE, dim=-1)
         if result.correct({"auto": partial(_logits, fused, tokens)}, check):
             models = {"auto": fused, "eager": model}
             calls = {name: partial(self.work, each, tokens) for name, each in models.items()}
@@ -53,13 +46,7 @@ class FusedCase:
 
 
 def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    return model(tokens, logits_to_keep=32).logits.float()
-
-
-def _check(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
-    if not error <= _TOLERANCE:
-        raise WrongResult(f"the logits differ from the unconverted model's by {error:.0%}")
+    return model(tokens, logits_to_keep=32).logits
 
 
 def _prefill(model: Any, tokens: torch.Tensor) -> object:

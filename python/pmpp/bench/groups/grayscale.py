@@ -115,7 +115,7 @@ GROUPS = [
     *_KERNELS,
     memory_group("grayscale", _KERNELS, "out"),
     Group(
-        "grayscale-host-out",
+        "grayscale-host",
         "Host cost against torch.add",
         [HostCase("torch.ops.pmpp.grayscale(image, out=c)", _host_with_out)],
         [Speed("minimum", 0.85, "eager")],

@@ -1,6 +1,5 @@
 """Whole models in `pmpp.batch_invariant`, against the same models on plain torch."""
 
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +8,13 @@ from typing import Any
 import torch
 
 import pmpp
-from pmpp.bench.case import Measurement, WrongResult
+from pmpp.bench.case import Case, Measurement, compare_norm
 from pmpp.bench.language_models import LLAMA, QWEN, Shape
 from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Memory, Speed
 
 PROMPT, NEW_TOKENS, CACHE_LENGTH = 64, 12, 512
-#: Of the norm of a result that has passed through every layer in bf16.
+#: The relative error of a result that has passed through every layer in bf16.
 _TOLERANCE = 0.15
 
 #: Gives a tensor by which the work is checked.
@@ -23,24 +22,20 @@ Work = Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class ModeCase:
+class ModeCase(Case):
     name: str
     shape: Shape
     batch: int
     work: Callable[[Machine, Any, int], Work]
     packages = ("transformers",)
-    compiled = False
     peer = "eager"
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
-        if not importlib.util.find_spec("transformers"):
-            result.skipped = "it needs `pip install transformers`"
-            return
         work = self.work(machine, self.shape.build(machine).eval(), machine.size(self.batch))
         calls = {"auto": pmpp.batch_invariant()(work), self.peer: work}
-        if result.correct({"auto": calls["auto"]}, partial(_check, expected=work())):
+        check = partial(compare_norm, expected=work(), tolerance=_TOLERANCE)
+        if result.correct({"auto": calls["auto"]}, check):
+            del check
             result.extra_bytes = {name: machine.extra_bytes(call) for name, call in calls.items()}
             result.allowed_bytes = int(1.1 * result.extra_bytes[self.peer])
             result.timer, result.seconds = self.time(machine, work)
@@ -57,28 +52,20 @@ class CompiledCase(ModeCase):
     compiled = True
     peer = "compiled"
 
-    def measure(self, machine: Machine, result: Measurement) -> None:
-        if machine.compiled:
-            super().measure(machine, result)
-        else:
-            result.skipped = "it needs the compiler"
+    def why_skipped(self, machine: Machine) -> str | None:
+        return super().why_skipped(machine) if machine.compiled else "it needs the compiler"
 
-    def precompile(self, machine: Machine) -> None:
-        if machine.compiled:
-            model = self.shape.build(machine, num_hidden_layers=1).eval()
-            work = self.work(machine, model, self.batch)
-            work()
-            pmpp.batch_invariant()(work)()
+    def precompile_job(self, machine: Machine) -> Callable[[Machine], None] | None:
+        return None if self.why_skipped(machine) else self._precompile
+
+    def _precompile(self, machine: Machine) -> None:
+        work = self.work(machine, self.shape.build(machine, num_hidden_layers=1).eval(), self.batch)
+        work()
+        pmpp.batch_invariant()(work)()
 
     def time(self, machine: Machine, work: Work) -> tuple[str, dict[str, float]]:
         calls = {"auto": [pmpp.batch_invariant()(work)], self.peer: [work]}
         return "graph", machine.timers.graph(calls)
-
-
-def _check(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    error = ((actual - expected).float().norm() / expected.float().norm()).item()
-    if not error <= _TOLERANCE:
-        raise WrongResult(f"the result differs from plain torch's by {error:.0%}")
 
 
 def _tokens(machine: Machine, model: Any, batch: int, length: int) -> torch.Tensor:
@@ -123,15 +110,15 @@ def _train(machine: Machine, model: Any, batch: int) -> Work:
 
 
 class _LayerCache:
-    """One layer's static cache, in which every step writes the last place."""
+    """One layer's static cache, in which every step writes the last slot."""
 
-    def __init__(self, keys: torch.Tensor, place: torch.Tensor) -> None:
-        self.keys, self.values, self.place = keys, torch.randn_like(keys), place
+    def __init__(self, keys: torch.Tensor, slot: torch.Tensor) -> None:
+        self.keys, self.values, self.slot = keys, torch.randn_like(keys), slot
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         return (
-            self.keys.index_copy_(2, self.place, keys),
-            self.values.index_copy_(2, self.place, values),
+            self.keys.index_copy_(2, self.slot, keys),
+            self.values.index_copy_(2, self.slot, values),
         )
 
 
@@ -141,8 +128,8 @@ def _decode(machine: Machine, model: Any, batch: int) -> Work:
     tokens, mask = _tokens(machine, model, batch, 1), _left_padding(machine, batch, length)
     positions, mask = mask.sum(1, keepdim=True) - 1, mask[:, None, None]
     sizes = [batch, config.num_key_value_heads, length, config.head_dim]
-    place = torch.tensor([length - 1], device=machine.device)
-    caches = [_LayerCache(machine.values(sizes, model.dtype), place) for _ in body.layers]
+    slot = torch.tensor([length - 1], device=machine.device)
+    caches = [_LayerCache(machine.values(sizes, model.dtype), slot) for _ in body.layers]
     for layer in body.layers:
         layer.self_attn.layer_idx = 0
 

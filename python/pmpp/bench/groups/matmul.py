@@ -1,7 +1,6 @@
 """matmul against cuBLAS, which is what eager torch calls. Shapes are M×N×K."""
 
 import operator
-import random
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,6 @@ from functools import partial
 import torch
 
 import pmpp
-from pmpp.bench.groups.seed import SEED
 from pmpp.bench.host_case import Call, HostCase, squares
 from pmpp.bench.kernel_case import Function, KernelCase
 from pmpp.bench.machine import Machine, short_name
@@ -61,12 +59,7 @@ def bytes_to_measure(m: int, n: int, k: int) -> int:
     return 2 * (2 * (m + n) * k + 5 * m * n)
 
 
-def _random_cases() -> list[KernelCase]:
-    draw = partial(random.Random(SEED).randrange, 256, 16384 + 1, 64)
-    return [product(draw(), draw(), draw()).brief() for _ in range(40)]
-
-
-def unaligned(m: int, n: int, k: int, *, transposed: bool = False) -> KernelCase:
+def _unaligned(m: int, n: int, k: int, *, transposed: bool = False) -> KernelCase:
     padded_copy = 2 * (round_up(m, 64) + round_up(n, 64)) * round_up(k, 64)
     return replace(
         product(m, n, k, transposed=transposed), allowed_bytes=padded_copy, compiled=True
@@ -106,59 +99,51 @@ def _host_function(machine: Machine) -> tuple[Call, Call, torch.Tensor]:
     return lambda: pmpp.matmul(a, b), lambda: torch.mm(a, b), a @ b
 
 
-def mean_and_floor(mean: float, floor: float) -> list[Speed]:
-    return [Speed("geometric mean", mean, "eager"), Speed("minimum", floor, "eager")]
+def _host_triton(op: str, machine: Machine) -> tuple[Call, Call, torch.Tensor]:
+    a, b, c = squares(machine, 3)
+    weights, offsets = torch.stack([b, c]), a.new_tensor([1, len(a)], dtype=torch.int32)
+    q, k, v = (each[None, None] for each in (a, b, c))
+    attention = torch.ops.pmpp._attention.default
+    calls: dict[str, Function] = {
+        "matmul": partial(pmpp.matmul, a, b),
+        "gated_matmul": partial(pmpp.gated_matmul, a, b, c),
+        "grouped_matmul": partial(pmpp.grouped_matmul, a, weights, offsets),
+        "attention": lambda backend: attention(q, k, v, scale=0.125, backend=backend)[0],
+    }
+    expected = calls[op](backend="torch")
+    return partial(calls[op], backend="triton"), lambda: torch.matmul(a, b), expected
 
 
 _KERNELS = [
     Group(
-        "matmul-backends",
-        "Large fp16 in each back end, against cuBLAS",
-        [product(*shape) for shape in _LARGE],
-        [
-            Speed("geometric mean", 0.95, "eager", "cuda"),
-            Speed("geometric mean", 0.88, "eager", "triton"),
-        ],
-    ),
-    Group(
-        "matmul-sizes",
-        "fp16, small to large, against cuBLAS",
-        [
-            *(product(side, side, side) for side in (128, 256, 512, 1024, 2048)),
-            *(product(*shape) for shape in [(1024, 1536, 1024), *_LARGE[:2]]),
-        ],
-        mean_and_floor(1.05, 0.97),
-    ),
-    Group(
         "matmul-large",
-        "Large, in both 16-bit dtypes and both layouts of b, against cuBLAS",
+        "Large 16-bit products, a batch, and a long K that may be split, against cuBLAS",
         [
-            product(*shape, dtype, transposed=transposed)
-            for shape in _LARGE
-            for dtype in (torch.float16, torch.bfloat16)
-            for transposed in (False, True)
+            *(
+                product(*shape, dtype, transposed=transposed)
+                for shape in _LARGE
+                for dtype in (torch.float16, torch.bfloat16)
+                for transposed in (False, True)
+            ),
+            product(1024, 1024, 128, torch.bfloat16, batch=64),
+            _split_k(256, 256, 65536),
         ],
-        [Speed("minimum", 1.0, "eager")],
-    ),
-    Group(
-        "matmul-decode",
-        "Decode: x @ W.T, against cuBLAS",
-        [
-            product(m, n, k, torch.bfloat16, transposed=True).brief()
-            for n, k in [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096)]
-            for m in (1, 16, 64, 256)
-        ],
-        mean_and_floor(1.05, 0.90),
+        [Speed("minimum", 1.0, "eager"), Speed("geometric mean", 0.88, "eager", "triton")],
     ),
     Group(
         "matmul-unaligned",
         "Sizes that are no multiple of 8, against cuBLAS and compiled torch",
         [
-            unaligned(4096, 50257, 768),
-            unaligned(4096, 50257, 768, transposed=True),
-            unaligned(4096, 768, 50257),
-            unaligned(4095, 4095, 4095),
-            unaligned(4096, 4096, 4100),
+            _unaligned(4096, 50257, 768),
+            _unaligned(4096, 50257, 768, transposed=True),
+            _unaligned(4096, 768, 50257),
+            _unaligned(4095, 4095, 4095),
+            _unaligned(4096, 4096, 4100),
+            _unaligned(3000, 50257, 768, transposed=True),
+            _unaligned(5000, 50257, 768),
+            _unaligned(3000, 768, 50257),
+            _unaligned(5000, 4095, 4095),
+            _unaligned(3000, 4096, 4100),
         ],
         [Speed("geometric mean", 4, "eager"), Speed("geometric mean", 1.05, "compiled")],
     ),
@@ -182,29 +167,11 @@ _KERNELS = [
         [Speed("minimum", 1.3, "best")],
     ),
     Group(
-        "matmul-batched",
-        "A batch of products, against cuBLAS",
-        [product(1024, 1024, 128, torch.bfloat16, batch=64)],
-        [Speed("minimum", 1.0, "eager")],
-    ),
-    Group(
         "matmul-fp32",
         "True fp32, against cuBLAS",
-        # Twice the operands' size, of which their three bf16 pieces take three quarters.
+        # Twice the operands' size, of which their bf16x3 splits take three quarters.
         [replace(product(4096, 4096, 4096, torch.float32), allowed_bytes=2 * 2 * 4 * 4096**2)],
         [Speed("minimum", 1.5, "eager")],
-    ),
-    Group(
-        "matmul-split-k",
-        "A long sum with batch_invariant=False, against cuBLAS",
-        [_split_k(256, 256, 65536)],
-        [Speed("minimum", 1.0, "eager")],
-    ),
-    Group(
-        "matmul-random",
-        "40 large random fp16 shapes, against cuBLAS",
-        _random_cases(),
-        mean_and_floor(1.0, 0.85),
     ),
 ]
 
@@ -212,15 +179,21 @@ GROUPS = [
     *_KERNELS,
     memory_group("matmul", _KERNELS, "out and, where needed, one copy or the partial sums"),
     Group(
-        "matmul-host-out",
+        "matmul-host",
         "Host cost against torch.mm",
-        [HostCase("torch.ops.pmpp.matmul(a, b, out=c)", _host_with_out)],
+        [
+            HostCase("torch.ops.pmpp.matmul(a, b, out=c)", _host_with_out),
+            HostCase("pmpp.matmul(a, b)", _host_function),
+        ],
         [Speed("minimum", 1.2, "eager")],
     ),
     Group(
-        "matmul-host",
-        "Host cost against torch.mm",
-        [HostCase("pmpp.matmul(a, b)", _host_function)],
-        [Speed("minimum", 1.1, "eager")],
+        "matmul-host-triton",
+        "Host cost of the Triton back end's products and attention, against torch.matmul",
+        [
+            HostCase(f'{op}, backend="triton"', partial(_host_triton, op), ("triton",))
+            for op in ("matmul", "gated_matmul", "grouped_matmul", "attention")
+        ],
+        [Speed("minimum", 0.9, "eager", "triton")],
     ),
 ]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import pmpp
-from pmpp.bench.case import Measurement, compare
+from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.host_case import Call, HostCase, squares
 from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Speed
@@ -16,13 +16,12 @@ BF16 = torch.bfloat16
 
 
 @dataclass(frozen=True)
-class MlpCase:
+class MlpCase(Case):
     name: str
     backward: bool
+    compiled = True
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
         width, hidden = machine.size(4096), machine.size(14336)
         with torch.device(machine.device):
             original = torch.nn.Sequential(

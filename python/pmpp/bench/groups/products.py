@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 import pmpp
-from pmpp.bench.groups.matmul import mean_and_floor, product, unaligned
+from pmpp.bench.groups.matmul import product
 from pmpp.bench.groups.seed import SEED
 from pmpp.bench.kernel_case import KernelCase
 from pmpp.bench.layouts import log_uniform
 from pmpp.bench.machine import OURS, Machine, short_name
-from pmpp.bench.targets import Group, Speed
+from pmpp.bench.targets import Group, Speed, mean_and_floor
 
 #: N and K.
 LAYERS = [
@@ -38,6 +38,11 @@ def _drawn_layers(rng: random.Random) -> list[KernelCase]:
         n, k = (64 * log_uniform(rng, 1, 256) for _ in "nk")
         shapes[log_uniform(rng, 1, 8192), n, k] = None
     return [replace(layer(*each), name="matmul drawn {}x{}x{}".format(*each)) for each in shapes]
+
+
+def _drawn_large(rng: random.Random) -> list[KernelCase]:
+    draw = partial(rng.randrange, 256, 16384 + 1, 64)
+    return [product(draw(), draw(), draw()).brief() for _ in range(40)]
 
 
 def _odd(m: int, n: int, k: int, dtype: torch.dtype, batch: int | None = None) -> KernelCase:
@@ -93,8 +98,8 @@ def groups(seed: int = SEED) -> list[Group]:
         ),
         Group(
             "matmul-drawn",
-            "bf16 x @ W.T for 100 shapes drawn after the last fit, against cuBLAS",
-            _drawn_layers(rng),
+            "100 bf16 x @ W.T and 40 large fp16 shapes, drawn after the last fit, against cuBLAS",
+            [*_drawn_layers(rng), *_drawn_large(random.Random(seed))],
             mean_and_floor(1.02, 0.85),
         ),
         Group(
@@ -110,53 +115,26 @@ def groups(seed: int = SEED) -> list[Group]:
             "matmul-fp32-rows",
             "True fp32 with few rows, against cuBLAS",
             [
-                product(m, 4096, 4096, FLOAT, transposed=transposed).brief()
-                for transposed in (False, True)
-                for m in (1, 16, 64)
-            ],
-            [Speed("minimum", 0.85, "eager")],
-        ),
-        Group(
-            "matmul-fp32-small",
-            "True fp32 x @ W.T with few rows and few outputs, against cuBLAS",
-            [
-                product(m, n, k, FLOAT, transposed=True).brief()
-                for n, k in ((256, 1024), (768, 3072), (1024, 1024))
-                for m in (1, 8, 16)
+                *(_odd(m, 4096, 4096, FLOAT) for m in (1, 16, 64)),
+                *(
+                    product(m, n, k, FLOAT, transposed=True).brief()
+                    for n, k in ((4096, 4096), (256, 1024), (768, 3072), (1024, 1024))
+                    for m in ((1, 16, 64) if n == 4096 else (1, 8, 16))
+                ),
             ],
             [Speed("minimum", 0.85, "eager")],
         ),
         Group(
             "matmul-odd",
-            "Dots, tall and thin products and batches of tiny matrices, against torch.matmul",
+            "Dots, thin products and batches of tiny matrices, mostly drawn, against torch.matmul",
             [
                 *(_with_itself((2**20,), FLOAT), _with_itself((2**20,), HALF)),
                 *(_with_itself((2**20, 64), FLOAT), _with_itself((2**20, 3), HALF)),
                 *(_odd(3, 3, 3, HALF, batch=2**18), _odd(1, 1, 64, FLOAT, batch=2**18)),
                 *(_odd(2**22, 3, 3, FLOAT), _odd(528, 192, 11968, HALF)),
+                *_drawn_odd(rng),
             ],
             [Speed("minimum", 0.7, "eager")],
-        ),
-        Group(
-            "matmul-odd-sweep",
-            "63 odd products drawn at random, against torch.matmul",
-            _drawn_odd(rng),
-            [Speed("minimum", 0.7, "eager")],
-        ),
-        Group(
-            "matmul-unaligned-rows",
-            "Unaligned N or K at row counts that are not round, against cuBLAS and compiled torch",
-            [
-                replace(case, backends=("auto",))
-                for case in [
-                    unaligned(3000, 50257, 768, transposed=True),
-                    unaligned(5000, 50257, 768),
-                    unaligned(3000, 768, 50257),
-                    unaligned(5000, 4095, 4095),
-                    unaligned(3000, 4096, 4100),
-                ]
-            ],
-            [Speed("geometric mean", 1.05, "compiled")],
         ),
     ]
 

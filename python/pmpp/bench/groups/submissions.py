@@ -18,9 +18,9 @@ from unittest import mock
 import torch
 
 import pmpp
-from pmpp.bench.case import Measurement, compare
+from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import BOTH, Group, Speed
+from pmpp.bench.targets import BOTH, Group, Speed, Time
 from pmpp.submission.assemble import assemble
 from pmpp.submission.contract import CONTRACTS
 from pmpp.submission.sizes import SIZES, Sizes, shapes_of, squares
@@ -36,8 +36,6 @@ _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "grayscale": lambda rgb: (rgb * rgb.new_tensor([0.2989, 0.5870, 0.1140])).sum(-1),
     "matmul": torch.matmul,
 }
-BUILD_SECONDS = 60
-_LIMIT = f"{BUILD_SECONDS} s"
 
 # Prints the seconds from the file's import to the end of its first call at every size.
 _FIRST_RUN = """
@@ -94,37 +92,26 @@ def _custom_kernel(op: str, backend: str) -> Callable[[Any], torch.Tensor]:
     return names["custom_kernel"]
 
 
-def _skips(backend: str, machine: Machine, result: Measurement) -> bool:
-    if backend not in machine.backends:
-        result.skipped = f"it runs only on the {backend} back end"
-    return result.skipped is not None
-
-
 @dataclass(frozen=True)
-class BuildCase:
+class BuildCase(Case):
     name: str
     op: str
+    backends = ("cuda",)
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if not _skips("cuda", machine, result):
-            seconds = {"cuda": _build_seconds(self.op), _LIMIT: BUILD_SECONDS}
-            result.timer, result.seconds = "build", seconds
+        result.timer, result.seconds = "build", {"cuda": _build_seconds(self.op)}
 
 
 @dataclass(frozen=True)
-class FileCase:
+class FileCase(Case):
+    name: str
     op: str
-    backend: str
     sizes: Sizes
     timer: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.op} {'x'.join(map(str, self.sizes))}, {self.backend} file"
+    backends: tuple[str, ...]
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if _skips(self.backend, machine, result):
-            return
+        (backend,) = self.backends
         dtype = CONTRACTS[self.op].dtype
         data = tuple(
             machine.random(*shape, dtype=dtype) for shape in shapes_of(self.op, self.sizes)
@@ -137,12 +124,12 @@ class FileCase:
             out.fill_(torch.nan)  # The next contender writes the same tensor.
 
         with mock.patch.dict(os.environ, TORCH_EXTENSIONS_DIR=_folder()):
-            library = partial(getattr(pmpp, self.op), *inputs, out=out, backend=self.backend)
+            library = partial(getattr(pmpp, self.op), *inputs, out=out, backend=backend)
             # Naming the back end costs the library host time, so it is spared that if it can be.
-            if "auto" in machine.backends and machine.behind_auto(self.op) == self.backend:
+            if "auto" in machine.backends and machine.behind_auto(self.op) == backend:
                 library = partial(getattr(pmpp.kernelbot, self.op), data)
-            file = partial(_custom_kernel(self.op, self.backend), data)
-            calls = result.correct({self.backend: file, "library": library}, check)
+            file = partial(_custom_kernel(self.op, backend), data)
+            calls = result.correct({backend: file, "library": library}, check)
         result.timer, result.seconds = self.timer, getattr(machine.timers, self.timer)(calls)
 
 
@@ -151,14 +138,20 @@ GROUPS = [
         "submission-build",
         "The CUDA files' first run at all of KernelBot's sizes, the three at once",
         [BuildCase(f"{op}, cuda file from an empty cache", op) for op in SIZES],
-        [Speed("minimum", 1, _LIMIT, "cuda")],
+        [Time(60, "s", "cuda")],
     ),
     *(
         Group(
             f"submission-{backend}",
             "KernelBot files against the library's same back end",
             [
-                FileCase(op, backend, sizes, timer)
+                FileCase(
+                    f"{op} {'x'.join(map(str, sizes))}, {backend} file",
+                    op,
+                    sizes,
+                    timer,
+                    (backend,),
+                )
                 for op in _TIMED
                 for sizes, timer in zip(_TIMED[op], ("wall", "cold"), strict=True)
             ],

@@ -1,7 +1,6 @@
 """A training step of whole models from transformers, before and after `pmpp.nn.convert`."""
 
 import copy
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,32 +9,26 @@ from typing import Any
 import torch
 
 import pmpp
-from pmpp.bench.case import Measurement, WrongResult
+from pmpp.bench.case import Case, Measurement, WrongResult, compare_norm
 from pmpp.bench.language_models import LLAMA
 from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Memory, Speed
 
 BF16 = torch.bfloat16
-#: Of the first layer's gradient, which has passed through every product in bf16.
+#: The relative error of the first layer's gradient, which has passed through every product.
 _GRADIENT_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
-class TrainingCase:
+class TrainingCase(Case):
     name: str
     build: Callable[[Machine], Any]
     #: Sequences of 1024 tokens.
     batch: int
     autocast: bool = False
     packages: tuple[str, ...] = ("transformers",)
-    compiled = False
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        if result.skip_without_auto(machine):
-            return
-        if missing := [name for name in self.packages if not importlib.util.find_spec(name)]:
-            result.skipped = f"it needs `pip install {' '.join(missing)}`"
-            return
         with torch.device(machine.device):
             original = self.build(machine)
             shape = machine.size(self.batch), machine.size(1024)
@@ -72,9 +65,7 @@ class TrainingCase:
 def _check(actual: tuple[float, torch.Tensor], expected: tuple[float, torch.Tensor]) -> None:
     if not abs(actual[0] - expected[0]) <= 2**-8 * expected[0]:
         raise WrongResult(f"the loss is {actual[0]}, and {expected[0]} in eager torch")
-    error = ((actual[1] - expected[1]).norm() / expected[1].norm()).item()
-    if not error <= _GRADIENT_TOLERANCE:
-        raise WrongResult(f"the first gradient differs from eager torch's by {error:.0%}")
+    compare_norm(actual[1], expected[1], _GRADIENT_TOLERANCE)
 
 
 def _gpt2(machine: Machine) -> Any:

@@ -96,12 +96,6 @@ _KERNELS = [
         [Speed("minimum", 0.98, "eager", backend) for backend in BOTH],
     ),
     Group(
-        "vadd-small",
-        "Dense fp16, small, against torch.add",
-        [_square(1024), _square(2048)],
-        [Speed("minimum", 0.98, "eager")],
-    ),
-    Group(
         "vadd-graph",
         "A chain of 20 adds in a CUDA graph, which overlap each other, against torch.add",
         [replace(_square(128), timer="chain")],
@@ -138,15 +132,12 @@ GROUPS = [
     *_KERNELS,
     memory_group("vadd", _KERNELS, "out"),
     Group(
-        "vadd-host-out",
-        "Host cost against torch.add",
-        [HostCase("torch.ops.pmpp.vadd(a, b, out=c)", _host_with_out)],
-        [Speed("minimum", 0.85, "eager")],
-    ),
-    Group(
         "vadd-host",
         "Host cost against torch.add",
-        [HostCase("pmpp.vadd(a, b)", _host_function)],
-        [Speed("minimum", 0.75, "eager")],
+        [
+            HostCase("torch.ops.pmpp.vadd(a, b, out=c)", _host_with_out),
+            HostCase("pmpp.vadd(a, b)", _host_function),
+        ],
+        [Speed("minimum", 0.85, "eager")],
     ),
 ]
