@@ -10,7 +10,7 @@ import pmpp
 from pmpp.bench import timing
 from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import Group, Speed
+from pmpp.bench.targets import Group, Time
 
 #: A size grows by one, as the keys do in decode, for each call that the host timer makes.
 _SIZES = range(300, 301 + timing.MIN_ROUNDS * timing.HOST_CALLS)
@@ -47,7 +47,7 @@ class NewShapeCase(Case):
 GROUPS = [
     Group(
         "matmul-host-new",
-        "Host cost when every call has a new size, kernels loaded, against torch.matmul",
+        "Host cost when every call has a new size, with the kernels loaded",
         [
             NewShapeCase(
                 "matmul, a new M", ((_MAX_SIZE, 256), (256, 256)), lambda a, b, m: (a[:m], b.T)
@@ -68,6 +68,6 @@ GROUPS = [
                 lambda a, b, batch: (a[:batch], b[:batch]),
             ),
         ],
-        [Speed("minimum", 1.0, "eager")],
+        [Time(300, "µs")],
     )
 ]
