@@ -4,11 +4,10 @@ import pickle
 import pytest
 import torch
 from support.rules import ACTIVATIONS, assert_close
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import pmpp
 
-pytestmark = pytest.mark.filterwarnings("ignore:pmpp.nn.Linear.activation")
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
@@ -24,9 +23,12 @@ def step(model, x):
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear_matches_torch(device, activation, bias):
     # An odd width, as GPT-2's vocabulary has, leaves the result and its gradient unaligned.
-    ours = pmpp.nn.Linear(16, 37, bias, device, torch.float16, activation=activation)
+    ours = layer = pmpp.nn.Linear(16, 37, bias, device, torch.float16)
+    if activation is not None:
+        ours = pmpp.nn.LinearActivation(16, 37, bias, device, torch.float16, activation=activation)
+        ours.load_state_dict(layer.state_dict())
     theirs = torch.nn.Linear(16, 37, bias, dtype=torch.float64)
-    theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict(layer.state_dict())
     theirs.register_forward_hook(lambda module, args, result: ACTIVATIONS[activation](result))
     x = torch.randn(2, 8, 16).half()
     expected = step(theirs, x.double())
@@ -35,10 +37,42 @@ def test_linear_matches_torch(device, activation, bias):
         assert_close([ours(x.to(device))], expected[:1])
 
 
-def test_linear_names_its_activation():
-    assert repr(pmpp.nn.Linear(2, 3, activation="silu")).endswith("bias=True, activation='silu')")
-    with pytest.raises(ValueError, match=r"nn\.Linear: activation must be .* not 'tanh'"):
-        pmpp.nn.Linear(2, 3, activation="tanh")
+def test_only_linear_activation_has_an_activation():
+    assert "activation='silu'" in repr(pmpp.nn.LinearActivation(2, 3, activation="silu"))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'activation'"):
+        pmpp.nn.Linear(2, 3, activation="silu")
+
+
+def test_an_attribute_named_activation_changes_nothing():
+    layer, x = torch.nn.Linear(2, 2), torch.randn(8, 2)
+    layer.activation, expected = "relu", layer(x)
+    copied = pickle.loads(pickle.dumps(pmpp.nn.convert(layer)))
+    assert type(copied) is pmpp.nn.Linear and vars(copied).keys() == vars(layer).keys()
+    torch.testing.assert_close(copied(x), expected)
+
+
+def as_an_old_pickle_opens(layer):
+    opened = object.__new__(type(layer))
+    opened.__setstate__({**vars(layer), "activation": "relu"})
+    return opened
+
+
+def test_hooks_of_an_old_pickle_see_what_they_saw():
+    layer, x = pmpp.nn.Linear(4, 4), torch.randn(8, 4)
+    prune.l1_unstructured(layer, "weight", 0.5)
+    expected, state = layer(x).relu() - 1, copy.deepcopy(layer.state_dict())
+    layer.register_forward_hook(lambda module, args, result: result - 1)
+    opened = as_an_old_pickle_opens(layer)
+    opened.linear.weight_orig.data.zero_()
+    opened.load_state_dict(state)
+    torch.testing.assert_close(opened(x), expected)
+
+
+def test_an_old_pickle_with_its_own_forward_is_refused():
+    layer = pmpp.nn.Linear(4, 4)
+    layer.forward = layer.forward
+    with pytest.raises(pickle.UnpicklingError, match="activation='relu' and a forward of its own"):
+        as_an_old_pickle_opens(layer)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -57,14 +91,15 @@ def test_linear_takes_nested_input(layout):
 
 
 def test_linear_can_be_traced_symbolically():
-    layer, x = pmpp.nn.Linear(4, 5, activation="relu"), torch.randn(2, 4)
+    layer, x = pmpp.nn.LinearActivation(4, 5, activation="relu"), torch.randn(2, 4)
     torch.testing.assert_close(torch.fx.symbolic_trace(layer)(x), layer(x))
 
 
 def test_products_are_counted():
     from torch.utils.flop_counter import FlopCounterMode
 
-    layer, x = pmpp.nn.Linear(4, 5, activation="gelu"), torch.randn(2, 3, 4, requires_grad=True)
+    layer = pmpp.nn.LinearActivation(4, 5, activation="gelu")
+    x = torch.randn(2, 3, 4, requires_grad=True)
     with FlopCounterMode(display=False) as counter:
         layer(x).sum().backward()
     assert counter.get_total_flops() == 3 * 2 * 6 * 5 * 4
@@ -101,10 +136,7 @@ def test_convert_leaves_customised_layers_alone():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    labelled = torch.nn.Linear(2, 2)
-    labelled.activation = "relu"
-    model = pmpp.nn.convert(torch.nn.Sequential(Doubled(2, 2), labelled))
-    assert [type(layer) for layer in model] == [Doubled, torch.nn.Linear]
+    assert type(pmpp.nn.convert(Doubled(2, 2))) is Doubled
 
 
 def test_convert_keeps_a_parametrization():
@@ -132,7 +164,9 @@ def test_a_compiled_block_repeats_no_product(training, products):
         return graph
 
     backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
-    block = torch.nn.Sequential(pmpp.nn.Linear(4, 8, activation="gelu"), pmpp.nn.Linear(8, 4))
+    block = torch.nn.Sequential(
+        pmpp.nn.LinearActivation(4, 8, activation="gelu"), pmpp.nn.Linear(8, 4)
+    )
     with torch.set_grad_enabled(training):
         result = torch.compile(block, backend=backend)(torch.randn(2, 3, 4, requires_grad=True))
     if training:

@@ -1,6 +1,5 @@
 """`convert` takes effect whatever was done to the model before, and `revert` undoes it."""
 
-import copy
 import functools
 import logging
 import pickle
@@ -122,15 +121,6 @@ def test_revert_lets_exact_types_match():
     quantized = quantize(pmpp.nn.revert(converted), {torch.nn.Linear})
     assert repr(quantized).count("DynamicQuantizedLinear") == 3
     assert_close(quantized(x), expected, atol=0.02, rtol=0)
-
-
-def test_revert_keeps_a_hidden_activation():
-    with pytest.warns(UserWarning, match="LoRA.*pmpp.nn.LinearActivation") as caught:
-        model = torch.nn.Sequential(pmpp.nn.Linear(4, 4, activation="relu"), pmpp.nn.Linear(4, 4))
-    assert caught[0].filename == __file__
-    original, x = copy.deepcopy(model), torch.randn(8, 4)
-    with pytest.warns(UserWarning, match="the layer '0' stays"):
-        assert_close(run_counting(pmpp.nn.revert(model), x), (original(x), 1))
 
 
 def test_a_compiled_model_follows_both_directions():

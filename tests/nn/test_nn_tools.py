@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from support import needs_jit
 from support.layers import mlp, run_counting
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
@@ -117,7 +118,7 @@ def without_saved_tensor_hooks(model, x):
         lambda model, x: torch.func.vmap(torch.func.jacrev(model))(x),
         lambda model, x: torch.func.jvp(model, (x,), (x,)),
         lambda model, x: torch.func.functionalize(model)(x),
-        lambda model, x: torch.jit.trace(model, x, check_trace=False)(x),
+        pytest.param(lambda f, x: torch.jit.trace(f, x, check_trace=False)(x), marks=needs_jit),
         without_saved_tensor_hooks,
     ],
 )
@@ -178,8 +179,8 @@ def saved_and_loaded(model, x):
         lambda model, x: copy.deepcopy(model),
         saved_and_loaded,
         lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.jit.script(model),
-        torch.jit.trace,
+        pytest.param(lambda model, x: torch.jit.script(model), marks=needs_jit),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_jit),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),

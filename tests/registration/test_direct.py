@@ -4,6 +4,7 @@ import operator
 
 import pytest
 import torch
+from support import HAS_JIT
 from support.invariance import pmpp_calls
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -71,5 +72,6 @@ def test_tracers_modes_and_profilers_see_the_op(name):
         call(X)
     assert f"pmpp.{name}.default" in seen
     assert f"pmpp.{name}.default" in make_fx(call)(X).code
-    assert f"pmpp::{name}" in str(torch.jit.trace(call, X).graph)
+    if HAS_JIT:
+        assert f"pmpp::{name}" in str(torch.jit.trace(call, X).graph)
     assert pmpp_calls(lambda: call(X)) == [f"pmpp::{name}"]

@@ -64,7 +64,8 @@ def test_a_saved_program_runs_in_a_fresh_process(target, tmp_path):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_layer_stays_fused_and_can_be_trained(strict):
-    layer, x = pmpp.nn.Linear(3, 4, activation="gelu"), torch.randn(2, 3, requires_grad=True)
+    layer = pmpp.nn.LinearActivation(3, 4, activation="gelu")
+    x = torch.randn(2, 3, requires_grad=True)
     program = torch.export.export(layer, (x.detach(),), strict=strict)
     for each in program, program.run_decompositions():
         assert [n.kwargs["activation"] for n in each.graph.nodes if n.kwargs] == ["gelu"]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import HAS_JIT
 
 import pmpp
 
@@ -51,4 +52,5 @@ def test_layers_and_ops_export(tmp_path, dynamo):
     feed = {name: x.numpy() for name, x in zip(names, given, strict=True)}
     results = onnxruntime.InferenceSession(path).run(None, feed)
     torch.testing.assert_close([*map(torch.from_numpy, results)], [*model(*given)])
-    assert "pmpp::matmul" in str(torch.jit.trace(model.mlp, given[0]).inlined_graph)
+    if HAS_JIT:  # The export has left no decomposition behind.
+        assert "pmpp::matmul" in str(torch.jit.trace(model.mlp, given[0]).inlined_graph)

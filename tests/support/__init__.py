@@ -6,11 +6,15 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GUARD_BYTES = 256
 _GUARD_VALUE = 0xA5
+
+HAS_JIT = hasattr(torch.jit, "trace")
+needs_jit = pytest.mark.skipif(not HAS_JIT, reason="this torch has no TorchScript")
 
 
 def assert_same_bits(actual, expected):

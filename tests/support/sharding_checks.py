@@ -112,7 +112,7 @@ def check_other_reductions(mesh):
 
 def blocks():
     ours = torch.nn.Sequential(
-        pmpp.nn.Linear(4, 8, activation="gelu"), torch.nn.Identity(), pmpp.nn.Linear(8, 4)
+        pmpp.nn.LinearActivation(4, 8, activation="gelu"), torch.nn.Identity(), pmpp.nn.Linear(8, 4)
     )
     theirs = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 4))
     theirs.load_state_dict(ours.state_dict())
@@ -131,7 +131,7 @@ def check_tensor_parallel(mesh):
     (block, theirs), x = blocks(), torch.randn(2, 3, 4)
     theirs(x).square().sum().backward()
     for compiled in False, True:
-        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        plan = {"0.linear": ColwiseParallel(), "2": RowwiseParallel()}
         ours = parallelize_module(copy.deepcopy(block), mesh, plan)
         if compiled:
             torch.compile(ours, backend="aot_eager", fullgraph=True)(x).square().sum().backward()

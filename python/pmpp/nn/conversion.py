@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -26,9 +25,8 @@ def convert(model: _Model, *, fuse: bool = False) -> _Model:
     """Makes each `torch.nn.Linear` in `model` a `pmpp.nn.Linear`, in place, and returns `model`.
 
     Only the layers' class changes, so parameters, tied weights, hooks, optimizers and `state_dict`
-    keys stay as they were. Subclasses of `torch.nn.Linear` are left alone, as is a layer that
-    already has an attribute named `activation`. The logger `pmpp.nn` says, at level INFO, what
-    share of the model's product weights was reached.
+    keys stay as they were. Subclasses of `torch.nn.Linear` are left alone. The logger `pmpp.nn`
+    says, at level INFO, what share of the model's product weights was reached.
 
     Args:
         fuse: also runs the gated MLPs and the experts of `transformers` models on
@@ -40,8 +38,7 @@ def convert(model: _Model, *, fuse: bool = False) -> _Model:
         raise TypeError(f"pmpp.nn.convert: fuse is {fuse!r}, not a bool")
     reached: list[torch.Tensor] = []
     for module in model.modules():
-        if not hasattr(module, "activation"):
-            _change_class(module, torch.nn.Linear, Linear)
+        _change_class(module, torch.nn.Linear, Linear)
         if isinstance(module, Linear) and rebind(module, torch.nn.Linear):
             reached += filter(is_served, module.parameters())
         if isinstance(module, torch.nn.TransformerEncoderLayer):
@@ -60,19 +57,11 @@ def convert(model: _Model, *, fuse: bool = False) -> _Model:
 def revert(model: _Model) -> _Model:
     """Makes each `pmpp.nn.Linear` in `model` a `torch.nn.Linear`, in place, and returns `model`.
 
-    This undoes `convert`, for tools that match exact types. A `Linear` with an `activation` has no
-    such counterpart, so it is left alone, with a warning.
+    This undoes `convert`, for tools that match exact types.
     """
     _check_model("revert", model)
-    for name, module in model.named_modules():
-        if isinstance(module, Linear) and module.activation is not None:
-            warnings.warn(
-                f"pmpp.nn.revert: the layer {name!r} stays a pmpp.nn.Linear, since it has "
-                f"activation={module.activation!r}. Use pmpp.nn.LinearActivation.",
-                stacklevel=2,
-            )
-        elif _change_class(module, Linear, torch.nn.Linear):
-            vars(module).pop("activation", None)
+    for module in model.modules():
+        if _change_class(module, Linear, torch.nn.Linear):
             rebind(module, Linear)
         elif mlp.FusedMlp in type(module).__mro__:
             fused = mlp.fused_base(type(module))

@@ -1,11 +1,15 @@
-"""The layers."""
+"""`Linear` and `LinearActivation`."""
 
-import warnings
+import pickle
+from typing import Any
 
 import torch
 
 from pmpp.nn.product import ACTIVATIONS, is_plain, linear
-from pmpp.torch_private.modules import has_hooks
+from pmpp.torch_private.modules import RenamesLoadedKeys, has_hooks, move_output_hooks
+
+#: Marks the pickles in which an `activation` is only an attribute that the user has set.
+_NO_ACTIVATION = "_pmpp_no_activation"
 
 
 class Linear(torch.nn.Linear):
@@ -13,60 +17,49 @@ class Linear(torch.nn.Linear):
 
     Weights and inputs that the op does not serve, such as quantised or sparse ones, take
     `torch.nn.functional.linear`.
-
-    Args:
-        activation: Unsafe, and warns: use `LinearActivation`.
     """
 
     __module__ = "pmpp.nn"  # The name that pickles hold.
-    __constants__ = [*torch.nn.Linear.__constants__, "activation"]  # noqa: RUF012
-
-    # Also the value for converted layers, whose `__init__` was torch's.
-    activation: str | None = None
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        activation: str | None = None,
-    ) -> None:
-        if activation is not None:
-            _check_activation("Linear", activation)
-            warnings.warn(
-                f"pmpp.nn.Linear(activation={activation!r}) is unsafe: a tool that wraps or "
-                "replaces any torch.nn.Linear, such as LoRA or a quantiser, does not see the "
-                "activation and silently changes the function. Use pmpp.nn.LinearActivation.",
-                stacklevel=2,
-            )
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if torch.jit.is_scripting():
-            return torch.ops.pmpp.matmul(
-                input, self.weight.t(), self.bias, activation=self.activation
-            )
+            return torch.ops.pmpp.matmul(input, self.weight.t(), self.bias)
         else:  # TorchScript would compile what follows a return, but skips this.
-            return linear(input, self.weight, self.bias, self.activation)
+            return linear(input, self.weight, self.bias, None)
 
-    def extra_repr(self) -> str:
-        fused = "" if self.activation is None else f", activation={self.activation!r}"
-        return super().extra_repr() + fused
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), _NO_ACTIVATION: True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Opens a pickle of version 0.2.0's `Linear(activation=...)` as a `LinearActivation`."""
+        activation = None if state.pop(_NO_ACTIVATION, False) else state.pop("activation", None)
+        if activation is None:
+            return super().__setstate__(state)
+        if type(self).forward is not Linear.forward or "forward" in state:
+            raise pickle.UnpicklingError(
+                f"pmpp.nn: this {type(self).__name__} has activation={activation!r} and a forward "
+                "of its own, so it cannot become a LinearActivation. Save its state_dict() with "
+                "pmpp 0.2.0, and load that into a LinearActivation."
+            )
+        layer = object.__new__(type(self))
+        layer.__setstate__(state)
+        outer: Any = self  # The rest of the pickle already refers to this object.
+        outer.__class__ = LinearActivation
+        torch.nn.Module.__init__(outer)
+        outer.linear, outer.activation, outer.training = layer, activation, layer.training
+        move_output_hooks(layer, outer)
 
     def __repr__(self) -> str:
         is_ours = type(self).__module__.startswith(("pmpp.", "torch."))  # Not a user's subclass.
         return "pmpp.nn." * is_ours + super().__repr__()
 
 
-class LinearActivation(torch.nn.Module):
+class LinearActivation(RenamesLoadedKeys):
     """A `Linear`, held as `linear`, and then an activation.
 
     The two are one kernel while the layer is untouched. Once it has a hook, an adapter or a special
-    weight, or has been replaced, it is called as usual and the activation is torch's.
+    weight, or has been replaced, it is called as usual and the activation is torch's. It also
+    loads the state dict of a plain linear layer.
 
     Args:
         activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
@@ -85,7 +78,11 @@ class LinearActivation(torch.nn.Module):
         *,
         activation: str,
     ) -> None:
-        _check_activation("LinearActivation", activation)
+        if activation not in ACTIVATIONS:
+            raise ValueError(
+                "pmpp.nn.LinearActivation: activation must be one of "
+                f"{', '.join(map(repr, ACTIVATIONS))}, not {activation!r}"
+            )
         super().__init__()
         self.linear = Linear(in_features, out_features, bias, device, dtype)
         self.activation = activation
@@ -95,14 +92,19 @@ class LinearActivation(torch.nn.Module):
             layer = self.linear
             if is_untouched(layer):
                 return linear(input, layer.weight, layer.bias, self.activation)
-        sums = self.linear(input)
+        product = self.linear(input)
         # Spelled out, since TorchScript cannot read a table of functions.
         if self.activation == "relu":
-            return torch.nn.functional.relu(sums)
+            return torch.nn.functional.relu(product)
         if self.activation == "silu":
-            return torch.nn.functional.silu(sums)
+            return torch.nn.functional.silu(product)
         approximate = "tanh" if self.activation == "gelu_tanh" else "none"
-        return torch.nn.functional.gelu(sums, approximate=approximate)
+        return torch.nn.functional.gelu(product, approximate=approximate)
+
+    def renamed_key(self, key: str) -> str:
+        name = key.partition(".")[0]
+        is_linears = name.startswith(("weight", "bias", "parametrizations"))
+        return f"linear.{key}" if is_linears and not hasattr(self, name) else key
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
@@ -118,17 +120,8 @@ def is_untouched(layer: torch.nn.Module) -> bool:
     """
     return (
         type(layer) is Linear
-        and layer.activation is None
         and "forward" not in layer.__dict__
         and not has_hooks(layer)
         and is_plain(layer.weight)
         and ((bias := layer.bias) is None or is_plain(bias))
     )
-
-
-def _check_activation(layer: str, activation: str | None) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(
-            f"pmpp.nn.{layer}: activation must be one of {', '.join(map(repr, ACTIVATIONS))}, "
-            f"not {activation!r}"
-        )

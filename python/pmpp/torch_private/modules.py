@@ -27,6 +27,28 @@ def _may_interfere(hook: object) -> bool:
     return not getattr(hook, "only_observes", False)  # As the hook of `pmpp.replay` does.
 
 
+def move_output_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Moves the hooks that see a module's output, or its gradient, to a module that has none."""
+    for name in vars(target):
+        if name.startswith(("_forward_hooks", "_backward_", "_is_full_backward_hook")):
+            vars(source)[name], vars(target)[name] = vars(target)[name], vars(source)[name]
+
+
+class RenamesLoadedKeys(torch.nn.Module):
+    """Loads a state dict whose keys have other names. A public hook would go into each pickle."""
+
+    def renamed_key(self, key: str) -> str:
+        raise NotImplementedError
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            if (renamed := prefix + self.renamed_key(key.removeprefix(prefix))) not in state_dict:
+                state_dict[renamed] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
 def allows_saved_tensor_hooks() -> bool:
     """`torch.func` and others may turn them off. In public, that shows only as an error."""
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]

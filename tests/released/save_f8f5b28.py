@@ -1,6 +1,6 @@
 """Writes the files that test_saved.py opens. They were made by commit f8f5b28, on torch 2.11.
 
-python tests/released/save.py tests/data/f8f5b28
+python tests/released/save_f8f5b28.py tests/data/f8f5b28
 """
 
 import pickle
