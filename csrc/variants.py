@@ -268,13 +268,13 @@ FAMILIES = {
             "matmul_reduce_float32": "prepare<TFloat32>",
         },
     ),
-    "reduce_fold": Family(
-        "reduce/fold.cuh",
+    "reduce_rows": Family(
+        "reduce/reduce.cuh",
         "reduce",
         {
-            f"reduce_fold_{access}_{dtype}": f"prepare_fold<{_TYPES[dtype]}, {width}>"
+            f"reduce_rows_{access}_{dtype}": f"prepare_reduce<{_TYPES[dtype]}, {width}>"
             for dtype, vector in (("float16", 8), ("bfloat16", 8), ("float32", 4))
-            for access, width in (("vector", vector), ("single", 1))
+            for access, width in (("vector", vector), ("scalar", 1))
         },
         per_unit=2,
     ),
@@ -290,7 +290,7 @@ FAMILIES = {
         "routing/spread.cuh",
         "routing",
         {
-            "routing_order": "prepare_order",
+            "routing_sort": "prepare_sort",
             "routing_spread_2": "prepare_spread<uint16_t>",
             "routing_spread_4": "prepare_spread<uint32_t>",
             "routing_spread_16": "prepare_spread<uint4>",
@@ -302,7 +302,7 @@ FAMILIES = {
         {
             f"routing_combine_{access}_{dtype}": f"prepare_combine<{_TYPES[dtype]}, {width}>"
             for dtype, vector in (("float16", 8), ("bfloat16", 8), ("float32", 4))
-            for access, width in (("vector", vector), ("single", 1))
+            for access, width in (("vector", vector), ("scalar", 1))
         },
         per_unit=6,
     ),
@@ -315,17 +315,17 @@ FAMILIES = {
         "vadd/rows.cuh",
         "vadd",
         {
-            "vadd_rows_whole": "prepare_rows<Access::kWhole, 1>",
-            "vadd_rows_ragged": "prepare_rows<Access::kRagged, 1>",
-            "vadd_rows_single": "prepare_rows<Access::kSingle, 4>",
+            "vadd_rows_aligned": "prepare_rows<Access::kAligned, 1>",
+            "vadd_rows_unaligned": "prepare_rows<Access::kUnaligned, 1>",
+            "vadd_rows_scalar": "prepare_rows<Access::kScalar, 4>",
         },
     ),
     "vadd_tiles": Family(
         "vadd/tiles.cuh",
         "vadd",
         {
-            "vadd_tiles_whole": "prepare_tiles<Access::kWhole, 4>",
-            "vadd_tiles_single": "prepare_tiles<Access::kSingle, 16>",
+            "vadd_tiles_aligned": "prepare_tiles<Access::kAligned, 4>",
+            "vadd_tiles_scalar": "prepare_tiles<Access::kScalar, 16>",
         },
     ),
     # By the dtypes of the image and the result.

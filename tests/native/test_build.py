@@ -287,7 +287,7 @@ def test_killed_build_then_eight_processes_at_once(sources, cache, tmp_path):
 
 def test_an_edit_changes_only_the_objects_that_include_it():
     before = Recipe.read(build.SOURCES, (80, 90))
-    header = "kernels/vadd/walk.cuh"
+    header = "kernels/vadd/offset_calculator.cuh"
     after = replace(before, files={**before.files, header: before.files[header] + "// Edited."})
     changed = [u for u in before.units() if before.object_name(u, 0) != after.object_name(u, 0)]
     assert changed and all(unit.startswith("kernels/vadd/") for unit in changed)

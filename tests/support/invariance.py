@@ -7,7 +7,7 @@ from pmpp.core.unrouted import unrouted
 from pmpp.invariance import dispatch, install
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
-from pmpp.ops.reduce.formula import fold
+from pmpp.ops.reduce.formula import tree_sum
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -36,7 +36,7 @@ def _folded_product(a, b):
     if b.dim() == 1:
         return _folded_product(a, b[:, None]).squeeze(-1)
     rows = a.reshape(-1, 1, a.shape[-1]) if b.dim() == 2 else a.unsqueeze(-2)
-    sums = fold(rows.float() * b.mT.float().unsqueeze(-3))
+    sums = tree_sum(rows.float() * b.mT.float().unsqueeze(-3))
     return sums.reshape(*a.shape[:-1], b.shape[-1])
 
 

@@ -30,14 +30,14 @@ def prepare(
         kernel = strided_kernel
         programs, arguments = _strided_arguments(problem, config.block)
 
-    recipe = problem.recipe
-    real, integer = ("3d", "3q") if recipe.precision == torch.float64 else ("3f", "3i")
-    weights = struct.unpack(integer, struct.pack(real, *recipe.weights))
+    luma = problem.luma
+    real, integer = ("3d", "3q") if luma.precision == torch.float64 else ("3f", "3i")
+    weights = struct.unpack(integer, struct.pack(real, *luma.weights))
     overlap = card.arch >= 90 and not triton.knobs.runtime.interpret
     arguments |= {
         "channel_stride": problem.channel_stride,
         "BGR": problem.bgr,
-        "FLOOR_BIAS": recipe.floor_bias,
+        "FLOOR_BIAS": luma.floor_bias,
         "BLOCK": config.block,
         "LOADS": HINTS.index(config.loads),
         "STORES": HINTS.index(config.stores),
@@ -83,16 +83,16 @@ def _rows_arguments(
 
 
 def _strided_arguments(problem: GrayscaleProblem, block: int) -> tuple[int, dict[str, Any]]:
-    turned = problem.turned
-    axes = turned.axes if turned else problem.axes
-    programs = math.prod(turned.counts) if turned else ceil_div(problem.pixels, block)
+    transposed = problem.transposed
+    axes = transposed.axes if transposed else problem.axes
+    programs = math.prod(transposed.counts) if transposed else ceil_div(problem.pixels, block)
     return programs, {
         "pixels": problem.pixels,
         "sizes": tuple(axis.size for axis in axes),
         "image_strides": tuple(axis.strides[1] for axis in axes),
         "out_strides": tuple(axis.strides[0] for axis in axes),
-        "TILE": tl.constexpr(turned.tile) if turned else None,
+        "TILE": tl.constexpr(transposed.tile) if transposed else None,
         "COLOURS": min(problem.channels, 3),
-        "PRECISION": tl.float64 if problem.recipe.precision == torch.float64 else tl.float32,
+        "PRECISION": tl.float64 if problem.luma.precision == torch.float64 else tl.float32,
         "INDEX": tl.int32 if programs * max(block, TILE_PIXELS) <= 2**31 else tl.int64,
     }

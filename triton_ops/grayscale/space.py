@@ -30,7 +30,7 @@ def bucket(problem: GrayscaleProblem, card: Card) -> str:
         # Tells narrow rows, and those that take only short loads, from the rest.
         layout += f" {start.block}x{start.words}"
     else:
-        layout = "turned" if problem.turned else "strided"
+        layout = "turned" if problem.transposed else "strided"
     sizes = problem.dtype.itemsize, problem.out_dtype.itemsize
     moved = problem.pixels * (problem.channels * sizes[0] + sizes[1])
     return f"{layout} {8 * sizes[0]}-to-{8 * sizes[1]}-bit {traffic_class(moved)}"

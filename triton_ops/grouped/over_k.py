@@ -17,7 +17,7 @@ from pmpp.triton_ops.matmul.configs import Config, method_of
 from pmpp.triton_ops.matmul.epilogue import finish_tile
 from pmpp.triton_ops.matmul.operands import Operand
 from pmpp.triton_ops.matmul.product import locate, sum_tile
-from pmpp.triton_ops.matmul.tiles import reveal, pdl_wait
+from pmpp.triton_ops.matmul.tiles import pdl_wait, reveal
 
 _LONG = Config(128, 256, 64, warps=8, stages=4, store_n=64)
 #: Two or more of these fit a multiprocessor, so that one's store hides behind another's sum.

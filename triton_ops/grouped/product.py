@@ -7,9 +7,9 @@ from pmpp.triton_ops.matmul.epilogue import activate, finish_tile
 from pmpp.triton_ops.matmul.product import locate, sum_tile
 from pmpp.triton_ops.matmul.tiles import (
     device_function,
+    pdl_wait,
     reveal,
     store_tile,
-    pdl_wait,
 )
 
 

@@ -10,9 +10,9 @@ from pmpp.problems import matmul as problem
 from pmpp.triton_ops.matmul.tiles import (
     device_function,
     load_tile,
+    pdl_wait,
     reveal,
     store_tile,
-    pdl_wait,
     widen,
 )
 

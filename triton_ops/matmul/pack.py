@@ -6,9 +6,9 @@ import triton.language as tl
 from pmpp.triton_ops.matmul.tiles import (
     device_function,
     load_tile,
+    pdl_wait,
     reveal,
     store_tile,
-    pdl_wait,
 )
 
 

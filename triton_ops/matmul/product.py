@@ -9,8 +9,8 @@ from pmpp.triton_ops.matmul.tiles import (
     INTERPRETED,
     device_function,
     load_tile,
-    reveal,
     pdl_wait,
+    reveal,
     widen,
 )
 

@@ -36,27 +36,27 @@ _WELL_FILLED, _LEAST_FILLED = 70, 40
 
 def second_axis(problem: VaddProblem) -> int | None:
     """The axis that a block spans beside the row."""
-    return problem.turning_axis() or (1 if len(problem.axes) > 1 else None)
+    return problem.transposed_axis() or (1 if len(problem.axes) > 1 else None)
 
 
 def block_shape(problem: VaddProblem, config: Config) -> tuple[int, int]:
     down = second_axis(problem)
-    aim = config.column_bytes // problem.widest if problem.turning_axis() else 1
+    aim = config.column_bytes // problem.max_itemsize if problem.transposed_axis() else 1
     sizes = problem.axes[0].size, problem.axes[down].size if down else 1
-    return tile_shape(config.block_bytes // problem.widest, aim, *sizes)
+    return tile_shape(config.block_bytes // problem.max_itemsize, aim, *sizes)
 
 
 def choose(problem: VaddProblem, card: Card) -> Config:
     if not is_folded(problem):
         return max(_candidates(problem, card), key=partial(_filled, problem))
-    row, vector = problem.axes[0], VECTOR_BYTES // problem.widest
+    row, vector = problem.axes[0], VECTOR_BYTES // problem.max_itemsize
     whole = all(problem.is_aligned(i, 0, vector) for i in range(3) if row.strides[i])
     return Config(4096, 4) if whole and row.size % vector == 0 else Config(2048, 4, vectors=False)
 
 
 def is_folded(problem: VaddProblem) -> bool:
     """Whether planes are too small to fill a block, so that one block must take several."""
-    least = _LEAST_FILLED if problem.turning_axis() else _WELL_FILLED
+    least = _LEAST_FILLED if problem.transposed_axis() else _WELL_FILLED
     return len(problem.axes) > 2 and _filled(problem, _SMALLEST) < least
 
 
@@ -70,10 +70,10 @@ def _filled(problem: VaddProblem, config: Config) -> int:
 def _candidates(problem: VaddProblem, card: Card) -> list[Config]:
     """The best config for blocks that are full, then smaller ones."""
     # Larger blocks keep more loads in flight; smaller ones spread a small problem over the card.
-    share = problem.elements * problem.widest // card.num_sms
-    if down := problem.turning_axis():
+    share = problem.elements * problem.max_itemsize // card.num_sms
+    if down := problem.transposed_axis():
         # Without vectors each element needs an address, so the largest tile costs occupancy.
-        vector = VECTOR_BYTES // problem.widest
+        vector = VECTOR_BYTES // problem.max_itemsize
         whole = all(problem.axes[i].size % vector == 0 for i in (0, down)) and all(
             problem.is_aligned(i, 0, vector) or problem.is_aligned(i, down, vector)
             for i in range(3)

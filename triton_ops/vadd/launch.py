@@ -9,7 +9,7 @@ import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
-from pmpp.problems.vadd import PIECE_ELEMENTS, VaddProblem, require_float_alpha, scalar_bits
+from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, require_float_alpha, scalar_bits
 from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, is_folded, second_axis
 from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel
@@ -22,7 +22,7 @@ def _form(
     each, step = problem.operands[operand], problem.axes[0].strides[operand]
     if each.on_host:
         return ON_HOST.value, 1, False
-    along = down if operand and down and problem.is_turned(operand, down) else 0
+    along = down if operand and down and problem.is_transposed(operand, down) else 0
     layout = COLUMNS if along else {0: BROADCAST, 1: ROWS}.get(step, STRIDED)
     elements = vectors[1 if along else 0]
     while elements > 1 and not problem.is_aligned(operand, along, elements, 0 if along else lead):
@@ -41,14 +41,14 @@ def _fold(problem: VaddProblem, vector: int) -> list[Axis]:
 
 def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[..., None]:
     """A function of the three tensors, alpha's bits and the host operand's."""
-    vector, out = VECTOR_BYTES // problem.widest if config.vectors else 1, problem.operands[0]
+    vector, out = VECTOR_BYTES // problem.max_itemsize if config.vectors else 1, problem.operands[0]
     down, folded = second_axis(problem), is_folded(problem)
     if folded:
         turning = None
         x, y, *outer = _fold(problem, vector)
-        block, planes = (x.size, config.block_bytes // problem.widest // x.size), 1
+        block, planes = (x.size, config.block_bytes // problem.max_itemsize // x.size), 1
     else:
-        turning, outer = problem.turning_axis(), list(problem.outer_axes(down))
+        turning, outer = problem.transposed_axis(), list(problem.outer_axes(down))
         x, y = problem.axes[0], problem.axes[down] if down else Axis(1, (0, 0, 0))
         block, planes = block_shape(problem, config), math.prod(axis.size for axis in outer)
 
@@ -97,15 +97,15 @@ def _moved(tensors: Sequence[torch.Tensor], starts: Sequence[int]) -> list[torch
 
 
 def prepare(
-    problem: VaddProblem, card: Card, config: Config | None = None, limit: int = PIECE_ELEMENTS
+    problem: VaddProblem, card: Card, config: Config | None = None, limit: int = MAX_LAUNCH_ELEMENTS
 ) -> Callable[..., None]:
     """One launch for each piece of `limit` elements. `config` forces their launch shape."""
-    pieces = [
+    split_for_32bit_indexing = [
         (
             starts if any(starts) else None,
             _launcher(part, card, config or choose(part, card)),
         )
-        for starts, part in problem.pieces(limit)
+        for starts, part in problem.split_for_32bit_indexing(limit)
     ]
     dtype = problem.dtype
     fixed_alpha = None if problem.alpha is None else scalar_bits(problem.alpha, dtype)
@@ -119,7 +119,7 @@ def prepare(
         if on_host:
             host_bits = scalar_bits(tensors[on_host].item(), dtype)
             tensors[on_host] = out  # Never read, but it has to be an address on the GPU.
-        for starts, run in pieces:
+        for starts, run in split_for_32bit_indexing:
             run(*(_moved(tensors, starts) if starts else tensors), alpha_bits, host_bits)
 
     return launch

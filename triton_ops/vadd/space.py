@@ -26,11 +26,11 @@ default = choose
 
 
 def bucket(problem: VaddProblem, card: Card) -> str | None:
-    if len(list(problem.pieces())) > 1:
+    if len(list(problem.split_for_32bit_indexing())) > 1:
         return None  # Each piece has a default of its own.
     if is_folded(problem):
         layout = "folded" if choose(problem, card).vectors else "folded unaligned"
-    elif problem.turning_axis():
+    elif problem.transposed_axis():
         layout = "turned"
     elif not choose(problem, card).vectors:
         layout = "unaligned"
@@ -43,7 +43,7 @@ def bucket(problem: VaddProblem, card: Card) -> str | None:
 def admits(problem: VaddProblem, card: Card, config: Config) -> bool:
     threads = 32 * config.warps
     # A turned tile changes layout through shared memory, perhaps widened to fp32.
-    staged = 2 * config.block_bytes if problem.turning_axis() else 0
+    staged = 2 * config.block_bytes if problem.transposed_axis() else 0
     return config.block_bytes // threads <= _MOST_SHARE and staged <= card.shared_memory
 
 
@@ -56,7 +56,7 @@ def shapes(problem: VaddProblem, card: Card) -> Iterator[Config]:
 
 def details(problem: VaddProblem, card: Card, config: Config) -> Iterator[Config]:
     yield from varied(config, loads=LOAD_HINTS, stores=STORE_HINTS)
-    if problem.turning_axis():
+    if problem.transposed_axis():
         yield from varied(config, column_bytes=VALUES["column_bytes"])
     elif not config.vectors:
         yield replace(config, vectors=True)

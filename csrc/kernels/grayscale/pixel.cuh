@@ -9,30 +9,31 @@ namespace pmpp::grayscale {
 // Adding this to a small positive float leaves the nearest integer in the low bits of the sum.
 constexpr float kIntegerBias = 0x1p23f;
 
-// `Recipe` in ops/grayscale/problem.py; `Real` is its precision.
+// The weights and the rounding of the grey level, as `Luma` in problems/grayscale.py. `Real` is the
+// precision of the sum.
 template <typename Real>
-struct Recipe {
+struct Luma {
   Real red, green, blue, floor_bias;
   bool floors;
 
-  explicit Recipe(const Settings& settings) {
+  explicit Luma(const Settings& settings) {
     const auto weights = settings.reals("weights");
     red = weights.at(0), green = weights.at(1), blue = weights.at(2);
     floor_bias = settings.reals("floor_bias").at(0);
     floors = settings.integer("floors");
   }
 
-  __device__ __forceinline__ Real weigh(Real r, Real g, Real b) const {
+  __device__ __forceinline__ Real weighted_sum(Real r, Real g, Real b) const {
     return fma(b, blue, fma(g, green, r * red));
   }
 
-  // A library's integer level. Only if `floors`.
+  // Rounds to an integer level as the chosen library does. It applies only if `floors`.
   __device__ __forceinline__ Real level(Real grey) const { return floor(grey + floor_bias); }
 };
 
 // Integers round to nearest even and saturate, and NaN becomes 0.
 template <typename Out, typename Real>
-__device__ __forceinline__ Out narrow(Real grey) {
+__device__ __forceinline__ Out saturate_cast(Real grey) {
   if constexpr (std::is_integral_v<Out>) {
     const Real clamped = fmin(fmax(grey, Real{0}), Real{static_cast<Out>(-1)});
     if constexpr (std::is_same_v<Real, float>) {

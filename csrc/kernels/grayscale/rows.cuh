@@ -1,5 +1,4 @@
-// grayscale on dense rows. A thread converts groups of pixels that fill one aligned vector of
-// `out`.
+// grayscale on dense rows, with vectorised loads and stores.
 #pragma once
 
 #include <algorithm>
@@ -7,41 +6,42 @@
 #include "../divider.cuh"
 #include "../driver.h"
 #include "../ptx/pdl.cuh"
-#include "run.cuh"
+#include "vector_loader.cuh"
 
 namespace pmpp::grayscale {
 
-constexpr int kMostRowThreads = 512;
+constexpr int kMaxRowThreads = 512;
 
 // Strides and offsets are in elements. Rows are counted by line, then by frame.
 template <typename In, typename Out>
 struct RowsParams {
-  Recipe<float> recipe;
+  Luma<float> luma;
   const In* image;
   Out* out;
   int64_t span, width;
   int64_t image_strides[2], out_strides[2], plane_offsets[3];
-  Divider groups_per_row, lines;
-  uint32_t groups;
+  Divider fragments_per_row, lines;
+  uint32_t num_fragments;
   // Whether interleaved channels are blue first; `plane_offsets` puts planes in order.
   bool reversed;
 };
 
-// Neighbouring pixels. The first and last group of a row may hang over its ends: they read like
-// any other, and store only the pixels from `begin_` to `end_`.
+// The consecutive pixels that fill one aligned vector of `out`. A row's first and last fragment may
+// reach past its ends. They load like any other, and store only the pixels from `begin_` to `end_`.
 template <typename In, typename Out, int kPlanes, int kStep>
-class Group {
+class Fragment {
  public:
   using Params = RowsParams<In, Out>;
 
   __device__ __forceinline__ void locate(const Params& p, uint32_t index) {
-    const bool exists = index < p.groups;
-    const uint32_t group = p.groups_per_row.take(index), line = p.lines.take(index), frame = index;
+    const bool exists = index < p.num_fragments;
+    const uint32_t fragment = p.fragments_per_row.take(index), line = p.lines.take(index),
+                   frame = index;
     Out* out_row = p.out + line * p.out_strides[0] + frame * p.out_strides[1];
     const In* image_row = p.image + line * p.image_strides[0] + frame * p.image_strides[1];
-    const int overhang = reinterpret_cast<uintptr_t>(out_row) / sizeof(Out) % kPixels;
-    const int64_t column = int64_t{group} * kPixels - overhang, left = p.width - column;
-    begin_ = group == 0 ? overhang : 0;
+    const int lead = reinterpret_cast<uintptr_t>(out_row) / sizeof(Out) % kPixels;
+    const int64_t column = int64_t{fragment} * kPixels - lead, left = p.width - column;
+    begin_ = fragment == 0 ? lead : 0;
     end_ = !exists ? 0 : left < kPixels ? static_cast<int>(left) : kPixels;
     target_ = out_row + column;
 #pragma unroll
@@ -50,10 +50,10 @@ class Group {
     }
   }
 
-  __device__ __forceinline__ void load(Span span) {
+  __device__ __forceinline__ void load(Bounds bounds) {
     if (end_ <= 0) return;
 #pragma unroll
-    for (auto& plane : planes_) plane.load(span);
+    for (auto& plane : planes_) plane.load(bounds);
   }
 
   __device__ __forceinline__ void finish(const Params& p) {
@@ -62,13 +62,13 @@ class Group {
     for (auto& plane : planes_) plane.align();
     float greys[kPixels];
     if (kStep > 1 && p.reversed) {
-      weigh<2, 0>(p, greys);
+      weighted_sum<2, 0>(p, greys);
     } else {
-      weigh<0, 2>(p, greys);
+      weighted_sum<0, 2>(p, greys);
     }
-    if (std::is_integral_v<In> && kColour && p.recipe.floors) {
+    if (std::is_integral_v<In> && kColour && p.luma.floors) {
 #pragma unroll
-      for (float& grey : greys) grey = p.recipe.level(grey);
+      for (float& grey : greys) grey = p.luma.level(grey);
     }
     store(greys);
   }
@@ -84,10 +84,10 @@ class Group {
   }
 
   template <int kRed, int kBlue>
-  __device__ __forceinline__ void weigh(const Params& p, float (&greys)[kPixels]) const {
+  __device__ __forceinline__ void weighted_sum(const Params& p, float (&greys)[kPixels]) const {
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
-      greys[i] = kColour ? p.recipe.weigh(channel(i, kRed), channel(i, 1), channel(i, kBlue))
+      greys[i] = kColour ? p.luma.weighted_sum(channel(i, kRed), channel(i, 1), channel(i, kBlue))
                          : channel(i, 0);
     }
   }
@@ -95,7 +95,7 @@ class Group {
   __device__ __forceinline__ void store(const float (&greys)[kPixels]) const {
     Vector<Out, kPixels> results;
 #pragma unroll
-    for (int i = 0; i < kPixels; ++i) results[i] = narrow<Out>(greys[i]);
+    for (int i = 0; i < kPixels; ++i) results[i] = saturate_cast<Out>(greys[i]);
     if (begin_ == 0 && end_ == kPixels) {
       *reinterpret_cast<uint4*>(target_) = bit_cast<uint4>(results);
     } else {
@@ -106,26 +106,26 @@ class Group {
     }
   }
 
-  Run<kPixels * sizeof(In) / 4, kStep> planes_[kPlanes];
+  VectorLoader<kPixels * sizeof(In) / 4, kStep> planes_[kPlanes];
   Out* target_;
   int begin_, end_;
 };
 
-template <typename In, typename Out, int kPlanes, int kStep, int kGroups>
-__global__ void __launch_bounds__(kMostRowThreads) rows_kernel(const RowsParams<In, Out> p) {
+template <typename In, typename Out, int kPlanes, int kStep, int kFragments>
+__global__ void __launch_bounds__(kMaxRowThreads) rows_kernel(const RowsParams<In, Out> p) {
   ptx::pdl_launch_dependents();
-  const Span span{reinterpret_cast<const uint8_t*>(p.image),
-                  reinterpret_cast<const uint8_t*>(p.image + p.span)};
-  Group<In, Out, kPlanes, kStep> groups[kGroups];
+  const Bounds bounds{reinterpret_cast<const uint8_t*>(p.image),
+                      reinterpret_cast<const uint8_t*>(p.image + p.span)};
+  Fragment<In, Out, kPlanes, kStep> fragments[kFragments];
 #pragma unroll
-  for (int i = 0; i < kGroups; ++i) {
-    groups[i].locate(p, (blockIdx.x * kGroups + i) * blockDim.x + threadIdx.x);
+  for (int i = 0; i < kFragments; ++i) {
+    fragments[i].locate(p, (blockIdx.x * kFragments + i) * blockDim.x + threadIdx.x);
   }
   ptx::pdl_wait();
 #pragma unroll
-  for (auto& group : groups) group.load(span);
+  for (auto& fragment : fragments) fragment.load(bounds);
 #pragma unroll
-  for (auto& group : groups) group.finish(p);
+  for (auto& fragment : fragments) fragment.finish(p);
 }
 
 template <typename In, typename Out>
@@ -133,21 +133,21 @@ auto rows_kernel_for(int64_t planes, int64_t step) {
   if (planes == 3) return rows_kernel<In, Out, 3, 1, 1>;
   if (step == 3) return rows_kernel<In, Out, 1, 3, 1>;
   if (step == 4) return rows_kernel<In, Out, 1, 4, 1>;
-  return rows_kernel<In, Out, 1, 1, 2>;  // With one channel, one group is too little to load.
+  return rows_kernel<In, Out, 1, 1, 2>;  // One channel needs two fragments to keep memory busy.
 }
 
 template <typename In, typename Out>
 Step prepare_rows(const Settings& settings) {
-  RowsParams<In, Out> params{Recipe<float>(settings)};
+  RowsParams<In, Out> params{Luma<float>(settings)};
   params.span = settings.integer("span");
   params.width = settings.integer("width");
   std::copy_n(settings.integers("image_strides").begin(), 2, params.image_strides);
   std::copy_n(settings.integers("out_strides").begin(), 2, params.out_strides);
   std::copy_n(settings.integers("colour_offsets").begin(), 3, params.plane_offsets);
   params.reversed = params.plane_offsets[0] != 0;
-  params.groups_per_row = Divider(settings.integer("groups_per_row"));
+  params.fragments_per_row = Divider(settings.integer("fragments_per_row"));
   params.lines = Divider(settings.integer("lines"));
-  params.groups = settings.integer("groups");
+  params.num_fragments = settings.integer("num_fragments");
 
   const auto kernel =
       rows_kernel_for<In, Out>(settings.integer("planes"), settings.integer("step"));

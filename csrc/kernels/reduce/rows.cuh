@@ -8,46 +8,46 @@
 
 namespace pmpp::reduce {
 
-constexpr unsigned kAllLanes = 0xffffffff;
+constexpr unsigned kFullMask = 0xffffffff;
 constexpr int kMaxThreads = 1024;
 
-// Offsets in elements. `part` counts the interleaved parts that a long row may be cut into.
-struct Place {
-  int64_t x, out, centre, part;
+// A row's offsets, in elements. `split` is its index among the interleaved splits of a long row.
+struct Offsets {
+  int64_t x, out, centre, split;
 };
 
-// The axes that are kept, fastest first.
+// Maps a row's index to its offsets, over the axes that are not reduced, fastest first.
 struct Rows {
   static constexpr int kMaxRank = 7;
 
   int64_t count = 1, sizes[kMaxRank] = {};
-  Place strides[kMaxRank] = {};
+  Offsets strides[kMaxRank] = {};
   int rank;
 
   explicit Rows(const Settings& settings) {
     const auto given = settings.integers("sizes"), x = settings.integers("x_strides"),
                out = settings.integers("out_strides"), centre = settings.integers("centre_strides"),
-               part = settings.integers("part_strides");
+               split = settings.integers("split_strides");
     rank = given.size();
     for (int axis = 0; axis < rank; ++axis) {
       count *= sizes[axis] = given[axis];
-      strides[axis] = {x[axis], out[axis], centre[axis], part[axis]};
+      strides[axis] = {x[axis], out[axis], centre[axis], split[axis]};
     }
   }
 
-  __device__ __forceinline__ Place operator[](uint64_t row) const {
-    Place place{};
+  __device__ __forceinline__ Offsets operator[](uint64_t row) const {
+    Offsets offsets{};
 #pragma unroll 1
     for (int axis = 0; axis < rank; ++axis) {
       const uint64_t rest = axis + 1 < rank ? row / sizes[axis] : 0;
       const int64_t digit = row - rest * sizes[axis];
-      place.x += digit * strides[axis].x;
-      place.out += digit * strides[axis].out;
-      place.centre += digit * strides[axis].centre;
-      place.part += digit * strides[axis].part;
+      offsets.x += digit * strides[axis].x;
+      offsets.out += digit * strides[axis].out;
+      offsets.centre += digit * strides[axis].centre;
+      offsets.split += digit * strides[axis].split;
       row = rest;
     }
-    return place;
+    return offsets;
   }
 };
 

@@ -9,19 +9,19 @@
 namespace pmpp::reduce {
 
 struct Add {
-  static constexpr float kNeutral = 0.0f;
+  static constexpr float kIdentity = 0.0f;
   // The intrinsic is never contracted with a product, which would round differently.
   __device__ __forceinline__ float operator()(float a, float b) const { return __fadd_rn(a, b); }
 };
 
-// It drops NaN, which the sum of exponentials that follows it then meets.
+// It ignores NaN, which still reaches the result through the sum of exponentials that follows.
 struct Max {
-  static constexpr float kNeutral = -__builtin_huge_valf();
+  static constexpr float kIdentity = -__builtin_huge_valf();
   __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
 template <typename Value, int kCount, typename Combine>
-__device__ __forceinline__ Value fold_values(Value (&values)[kCount], Combine combine) {
+__device__ __forceinline__ Value tree_reduce(Value (&values)[kCount], Combine combine) {
 #pragma unroll
   for (int half = kCount / 2; half > 0; half /= 2) {
 #pragma unroll
@@ -51,7 +51,7 @@ struct Row {
   }
 
   // Bit i says whether element `at + i` belongs to the row.
-  __device__ __forceinline__ unsigned present(int64_t at) const {
+  __device__ __forceinline__ unsigned valid_mask(int64_t at) const {
     const int last = max(min(end - at, int64_t{kWidth}), int64_t{0});
     return ((1u << last) - 1) & (~0u << (at == 0 ? begin : 0));
   }
@@ -73,46 +73,51 @@ struct Row {
   }
 };
 
-// How a block's threads share rows: `1 << lane_bits` to a row, `1 << across_bits` apart.
-struct Team {
-  int lane_bits, across_bits;
-  // Each thread folds `1 << leaf_bits` leaves.
-  int leaf_bits;
+// How a CTA's threads map to rows. 2^log2_lanes threads reduce one row, and their thread indices
+// are 2^log2_lane_stride apart. With a stride above one, neighbouring threads take neighbouring
+// rows, which coalesces the loads of a column reduction.
+struct ThreadMap {
+  int log2_lanes, log2_lane_stride;
+  // Each thread reduces 2^log2_leaves leaves.
+  int log2_leaves;
 
-  __device__ __forceinline__ unsigned size() const { return 1u << (lane_bits + across_bits); }
+  __device__ __forceinline__ unsigned size() const { return 1u << (log2_lanes + log2_lane_stride); }
   __device__ __forceinline__ unsigned lane() const {
-    return (threadIdx.x & (size() - 1)) >> across_bits;
+    return (threadIdx.x & (size() - 1)) >> log2_lane_stride;
   }
   __device__ __forceinline__ int64_t row() const {
-    const unsigned group = threadIdx.x >> (lane_bits + across_bits);
-    const unsigned within = group << across_bits | (threadIdx.x & ((1u << across_bits) - 1));
-    return int64_t{blockIdx.x} * (blockDim.x >> lane_bits) + within;
+    const unsigned group = threadIdx.x >> (log2_lanes + log2_lane_stride);
+    const unsigned within =
+        group << log2_lane_stride | (threadIdx.x & ((1u << log2_lane_stride) - 1));
+    return int64_t{blockIdx.x} * (blockDim.x >> log2_lanes) + within;
   }
 };
 
-// Loads that a thread has in flight: a leaf. More hide more latency, and take more registers.
+// A leaf is the loads that a thread has in flight at once. More hide more latency, but take more
+// registers.
 template <int kWidth>
-constexpr int kLeaf = kWidth > 1 ? 4 : 8;
-constexpr int kMaxLeafBits = 24;
+constexpr int kLoadsPerLeaf = kWidth > 1 ? 4 : 8;
+constexpr int kMaxLog2Leaves = 24;
 
-// The levels of the tree that lie within one thread, for each place in its vectors.
+// Reduces the levels of the tree that lie within one thread, separately for each element of its
+// vectors. `stack` holds one finished subtree for each level, until its sibling is done.
 template <typename T, int kWidth, typename Term, typename Combine>
-__device__ __forceinline__ void fold_own(const Row<T, kWidth>& row, const Team& team, Term term,
-                                         Combine combine, float (&sums)[kWidth],
-                                         float (&pending)[kMaxLeafBits][kWidth]) {
-  constexpr int kLoads = kLeaf<kWidth>;
-  const int64_t gap = int64_t{kWidth} << (team.lane_bits + team.leaf_bits);
+__device__ __forceinline__ void thread_reduce(const Row<T, kWidth>& row, const ThreadMap& map,
+                                              Term term, Combine combine, float (&acc)[kWidth],
+                                              float (&stack)[kMaxLog2Leaves][kWidth]) {
+  constexpr int kLoads = kLoadsPerLeaf<kWidth>;
+  const int64_t stride = int64_t{kWidth} << (map.log2_lanes + map.log2_leaves);
   // With their bits reversed, leaves come in the tree's order, and siblings are consecutive.
 #pragma unroll 1
   for (unsigned leaf = 0;; ++leaf) {
-    const int64_t reversed = uint64_t{__brev(leaf)} >> (32 - team.leaf_bits);
-    const int64_t first = (reversed << team.lane_bits | team.lane()) * kWidth;
+    const int64_t reversed = uint64_t{__brev(leaf)} >> (32 - map.log2_leaves);
+    const int64_t first = (reversed << map.log2_lanes | map.lane()) * kWidth;
     Vector<T, kWidth> raw[kLoads];
-    unsigned present[kLoads];
+    unsigned valid_mask[kLoads];
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
-      raw[k] = row.load(first + k * gap);
-      present[k] = row.present(first + k * gap);
+      raw[k] = row.load(first + k * stride);
+      valid_mask[k] = row.valid_mask(first + k * stride);
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -120,55 +125,56 @@ __device__ __forceinline__ void fold_own(const Row<T, kWidth>& row, const Team& 
 #pragma unroll
       for (int k = 0; k < kLoads; ++k) {
         const float value = term(convert<float>(raw[k][i]));
-        terms[k] = present[k] >> i & 1 ? value : Combine::kNeutral;
+        terms[k] = valid_mask[k] >> i & 1 ? value : Combine::kIdentity;
       }
-      sums[i] = fold_values(terms, combine);
+      acc[i] = tree_reduce(terms, combine);
     }
     int level = 0;
 #pragma unroll 1
     for (; leaf >> level & 1; ++level) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) sums[i] = combine(sums[i], pending[level][i]);
+      for (int i = 0; i < kWidth; ++i) acc[i] = combine(acc[i], stack[level][i]);
     }
-    if (level == team.leaf_bits) return;
+    if (level == map.log2_leaves) return;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) pending[level][i] = sums[i];
+    for (int i = 0; i < kWidth; ++i) stack[level][i] = acc[i];
   }
 }
 
-// The other levels. All threads of the block call it, and each gets its row's result.
+// Reduces the remaining levels: across warps through shared memory, across lanes by shuffles, and
+// last within the vector. All threads of the CTA must call it, and each gets its row's result.
 template <typename Value, int kWidth, typename Combine>
-__device__ __forceinline__ Value fold_team(const Team& team, Combine combine,
-                                           Value (&sums)[kWidth]) {
+__device__ __forceinline__ Value cta_reduce(const ThreadMap& map, Combine combine,
+                                            Value (&acc)[kWidth]) {
   extern __shared__ uint64_t shared[];
   Value* const exchange = reinterpret_cast<Value*>(shared);
-  const unsigned place = threadIdx.x & (team.size() - 1), apart = 1u << team.across_bits;
-  unsigned half = team.size() / 2;
-  const bool spans_warps = half >= max(apart, 32u);
-  for (; half >= max(apart, 32u); half /= 2) {
-    if (place >= half && place < 2 * half) {
+  const unsigned rank = threadIdx.x & (map.size() - 1), lane_stride = 1u << map.log2_lane_stride;
+  unsigned half = map.size() / 2;
+  const bool spans_warps = half >= max(lane_stride, 32u);
+  for (; half >= max(lane_stride, 32u); half /= 2) {
+    if (rank >= half && rank < 2 * half) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) exchange[i * blockDim.x + threadIdx.x] = sums[i];
+      for (int i = 0; i < kWidth; ++i) exchange[i * blockDim.x + threadIdx.x] = acc[i];
     }
     __syncthreads();
-    if (place < half) {
+    if (rank < half) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        sums[i] = combine(sums[i], exchange[i * blockDim.x + threadIdx.x + half]);
+        acc[i] = combine(acc[i], exchange[i * blockDim.x + threadIdx.x + half]);
       }
     }
   }
-  for (; half >= apart && place < 32; half /= 2) {
+  for (; half >= lane_stride && rank < 32; half /= 2) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      sums[i] = combine(sums[i], __shfl_xor_sync(kAllLanes, sums[i], half));
+      acc[i] = combine(acc[i], __shfl_xor_sync(kFullMask, acc[i], half));
     }
   }
-  const Value total = fold_values(sums, combine);
+  const Value total = tree_reduce(acc, combine);
   if (!spans_warps) return total;
-  if (place < apart) exchange[threadIdx.x] = total;
+  if (rank < lane_stride) exchange[threadIdx.x] = total;
   __syncthreads();
-  return exchange[threadIdx.x - place + (place & (apart - 1))];
+  return exchange[threadIdx.x - rank + (rank & (lane_stride - 1))];
 }
 
 }  // namespace pmpp::reduce

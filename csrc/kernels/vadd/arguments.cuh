@@ -1,5 +1,5 @@
-// The host side that vadd's kernels share: reading operands from a plan, and binding a call to
-// them.
+// Host code that vadd's kernels share: it reads the operands from a plan, fills in a call's
+// addresses and scalars, and picks the template instance.
 #pragma once
 
 #include <cfloat>
@@ -9,14 +9,14 @@
 
 #include "../driver.h"
 #include "../step.h"
-#include "chunk.cuh"
+#include "fragment.cuh"
 
 namespace pmpp::vadd {
 
 inline Dtype dtype_named(const std::string& name) {
   if (name == "bool") return {Kind::kBool, 1};
   static const std::map<std::string, Kind> kinds = {{"float", Kind::kFloat},
-                                                    {"bfloat", Kind::kBrainFloat},
+                                                    {"bfloat", Kind::kBFloat},
                                                     {"int", Kind::kSigned},
                                                     {"uint", Kind::kUnsigned}};
   const size_t digits = name.find_first_of("0123456789");
@@ -28,42 +28,42 @@ class Arguments {
   explicit Arguments(const Settings& settings) {
     const auto alpha = settings.integers("alpha_bits");
     float_alpha_ = alpha.empty();
-    planned_.sum = {float_alpha_ ? 0 : uint64_t(alpha[0]), 0, dtype_named(settings.word("dtype")),
-                    settings.integer("rounds_once") != 0};
-    for (int role = 0; role < kRoles; ++role) {
-      planned_.each[role] = {nullptr, int(settings.integers("spans").at(role)),
-                             dtype_named(settings.words("dtypes").at(role)),
-                             settings.integers("negated").at(role) != 0,
-                             settings.integers("on_host").at(role) != 0};
+    planned_.op = {float_alpha_ ? 0 : uint64_t(alpha[0]), 0, dtype_named(settings.word("dtype")),
+                   settings.integer("rounds_once") != 0};
+    for (int arg = 0; arg < kNumArgs; ++arg) {
+      planned_.each[arg] = {nullptr, int(settings.integers("spans").at(arg)),
+                            dtype_named(settings.words("dtypes").at(arg)),
+                            settings.integers("negated").at(arg) != 0,
+                            settings.integers("on_host").at(arg) != 0};
     }
   }
 
   Operands bind(const Call& call) const {
     Operands operands = planned_;
-    if (float_alpha_) operands.sum.alpha = alpha_bits(call.scalars[0]);
-    for (int role = 0; role < kRoles; ++role) {
-      Operand& operand = operands.each[role];
-      operand.data = call.buffers[role];
+    if (float_alpha_) operands.op.alpha = alpha_bits(call.scalars[0]);
+    for (int arg = 0; arg < kNumArgs; ++arg) {
+      Operand& operand = operands.each[arg];
+      operand.data = call.buffers[arg];
       if (!operand.on_host) continue;
       Vector<uint64_t, 1> value{};
       memcpy(&value, operand.data, operand.dtype.bytes);
       if (operand.negated) negate(value, operand.dtype);
       cast(value, operand.dtype, math_dtype(), false);
-      operands.sum.host_value = value[0];
-      operand = {nullptr, 0, operands.sum.dtype, false, true};
+      operands.op.host_value = value[0];
+      operand = {nullptr, 0, operands.op.dtype, false, true};
     }
     return operands;
   }
 
  private:
   Dtype math_dtype() const {
-    const Dtype dtype = planned_.sum.dtype;
+    const Dtype dtype = planned_.op.dtype;
     return dtype.is_floating() && dtype.bytes == 2 ? Dtype{Kind::kFloat, 4} : dtype;
   }
 
   uint64_t alpha_bits(double alpha) const {
-    if (planned_.sum.dtype.bytes == 8) return to_word<uint64_t>(alpha);
-    // Checks are cached, and not by the value of a float.
+    if (planned_.op.dtype.bytes == 8) return to_word<uint64_t>(alpha);
+    // The Python check is cached without the value of a float, so the range is checked here.
     if (std::isfinite(alpha) && std::abs(alpha) > FLT_MAX) {
       char message[64];
       std::snprintf(message, sizeof message, "pmpp.vadd: alpha=%g overflows torch.float32", alpha);
@@ -98,27 +98,27 @@ auto with_word(const Settings& settings, Function function) {
   return bytes == 4 ? function(uint32_t{}) : function(uint64_t{});
 }
 
-// Calls `function` with the `Chunk` that `word_bytes` and `mixed` name.
+// Calls `function` with the `Fragment` type that the settings `word_bytes` and `mixed` name.
 template <Access kAccess, int kWidestMixed = 8, typename Function>
-auto with_chunk(const Settings& settings, Function function) {
+auto with_fragment(const Settings& settings, Function function) {
   const bool mixed = settings.integer("mixed");
   return with_word(settings, [&](auto word) {
-    // Ragged chunks of two elements lose to single ones, so they are not built.
-    constexpr bool kIsBuilt = kAccess != Access::kRagged || sizeof(word) < 8;
+    // Unaligned fragments of two elements are slower than scalar accesses, so they are not built.
+    constexpr bool kIsBuilt = kAccess != Access::kUnaligned || sizeof(word) < 8;
     if (!kIsBuilt) throw std::logic_error("pmpp: " + settings.head() + " takes no 8-byte words");
     using Word = std::conditional_t<kIsBuilt, decltype(word), uint32_t>;
     if constexpr (sizeof(Word) >= 4 && sizeof(Word) <= kWidestMixed) {
-      if (mixed) return function(Chunk<Word, true, kAccess>{});
+      if (mixed) return function(Fragment<Word, true, kAccess>{});
     }
     if (mixed) throw std::logic_error("pmpp: " + settings.head() + " casts no such words");
-    return function(Chunk<Word, false, kAccess>{});
+    return function(Fragment<Word, false, kAccess>{});
   });
 }
 
-// The plan sized its grid for the setting `chunks`, a thread's share, which is compiled in.
-inline void require_chunks(const Settings& settings, int compiled) {
-  if (settings.integer("chunks") != compiled) {
-    throw std::logic_error("pmpp: " + settings.head() + " is not built for that many chunks");
+// The planner sized the grid for `fragments` per thread, which must match the compiled number.
+inline void require_fragments(const Settings& settings, int compiled) {
+  if (settings.integer("fragments") != compiled) {
+    throw std::logic_error("pmpp: " + settings.head() + " is not built for that many fragments");
   }
 }
 

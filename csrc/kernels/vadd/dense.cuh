@@ -11,30 +11,31 @@ namespace {
 using Bits = uint4;
 
 struct DenseParams {
-  // At the first of out's vectors that is written whole.
+  // They point to the first element of out's first whole vector.
   char* out;
   const char *a, *b;
   uint64_t alpha;
   Kind kind;
   uint32_t vectors;
-  uint32_t tail, edges;  // the elements after the last vector, and with those before the first
+  uint32_t tail, edges;  // Elements after the last vector; those plus the ones before the first.
 };
 
-// One vector's worth of an input. If it `kShifts`, it may begin between two aligned vectors.
-template <bool kShifts, bool kEvictsFirst>
+// One vectorised load of an input. If `kShifted`, the input may be misaligned: two aligned vectors
+// are loaded, and shifted into place in registers.
+template <bool kShifted, bool kEvictFirst>
 class Input {
  public:
   __device__ __forceinline__ Input(const char* data, uint32_t index)
-      : shift_(kShifts ? reinterpret_cast<uintptr_t>(data) % kVectorBytes : 0) {
+      : shift_(kShifted ? reinterpret_cast<uintptr_t>(data) % kVectorBytes : 0) {
     const Bits* const from = reinterpret_cast<const Bits*>(data - shift_) + index;
-    const auto load = [&](int i) { return kEvictsFirst ? __ldcs(from + i) : from[i]; };
+    const auto load = [&](int i) { return kEvictFirst ? __ldcs(from + i) : from[i]; };
     vectors_[0] = load(0), vectors_[1] = shift_ ? load(1) : Bits{};
   }
 
   template <typename Words>
   __device__ __forceinline__ Words get() const {
     auto words = bit_cast<Vector<uint32_t, 8>>(vectors_);
-    if constexpr (kShifts) drop_bytes<4>(words.values, shift_);
+    if constexpr (kShifted) drop_bytes<4>(words.values, shift_);
     return bit_cast<Words>(words);
   }
 
@@ -43,7 +44,7 @@ class Input {
   Bits vectors_[2];
 };
 
-template <typename Word, bool kShifts, bool kEvictsFirst>
+template <typename Word, bool kShifted, bool kEvictFirst>
 __global__ void add_dense(const DenseParams params) {
   constexpr int kSize = kVectorBytes / sizeof(Word);
   using Words = Vector<Word, kSize>;
@@ -54,10 +55,10 @@ __global__ void add_dense(const DenseParams params) {
   const uint32_t source = min(index, params.vectors - 1);
   ptx::pdl_wait();
 
-  const Input<kShifts, kEvictsFirst> a(params.a, source), b(params.b, source);
-  const Sum sum{params.alpha, 0, {params.kind, sizeof(Word)}};
+  const Input<kShifted, kEvictFirst> a(params.a, source), b(params.b, source);
+  const AddOp op{params.alpha, 0, {params.kind, sizeof(Word)}};
   const Words result =
-      sum.apply<sizeof(Word)>(a.template get<Words>(), b.template get<Words>(), false, false);
+      op.apply<sizeof(Word)>(a.template get<Words>(), b.template get<Words>(), false, false);
   if (__builtin_expect(index < params.vectors, true)) {
     reinterpret_cast<Bits*>(params.out)[source] = bit_cast<Bits>(result);
   } else if (const uint32_t edge = index - params.vectors; edge < params.edges) {
@@ -65,29 +66,29 @@ __global__ void add_dense(const DenseParams params) {
     const int at = edge < params.tail ? params.vectors * kSize + edge : edge - params.edges;
     const auto of = [&](const char* input) { return reinterpret_cast<const One*>(input)[at]; };
     reinterpret_cast<One*>(params.out)[at] =
-        sum.apply<sizeof(Word)>(of(params.a), of(params.b), false, false);
+        op.apply<sizeof(Word)>(of(params.a), of(params.b), false, false);
   }
 }
 
-template <bool kShifts>
+template <bool kShifted>
 Step prepare_dense(const Settings& settings) {
-  require_chunks(settings, 1);
+  require_fragments(settings, 1);
   if (settings.integer("mixed")) throw std::logic_error("pmpp: vadd_dense takes one dtype");
-  const bool evicts_first = settings.integer("evicts_first");
+  const bool evict_first = settings.integer("evict_first");
   const auto kernel = with_word(settings, [=](auto word) {
     using Word = decltype(word);
-    return evicts_first ? &add_dense<Word, kShifts, true> : &add_dense<Word, kShifts, false>;
+    return evict_first ? &add_dense<Word, kShifted, true> : &add_dense<Word, kShifted, false>;
   });
   const Launcher launch(kernel, settings.integer("blocks"), settings.integer("threads"));
   const uint32_t vectors = settings.integer("vectors");
   const uint32_t head = settings.integer("head"), tail = settings.integer("tail");
   return [=, arguments = Arguments(settings)](const Call& call) {
-    const auto [each, sum] = arguments.bind(call);
+    const auto [each, op] = arguments.bind(call);
     const auto data = [head](const Operand& operand) {
       return static_cast<char*>(operand.data) + head * operand.dtype.bytes;
     };
-    const DenseParams params{data(each[kOut]), data(each[kA]), data(each[kB]), sum.alpha,
-                             sum.dtype.kind,   vectors,        tail,           tail + head};
+    const DenseParams params{data(each[kOut]), data(each[kA]), data(each[kB]), op.alpha,
+                             op.dtype.kind,    vectors,        tail,           tail + head};
     launch(&params, call);
   };
 }

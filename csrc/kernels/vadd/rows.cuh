@@ -4,7 +4,7 @@
 
 #include "../ptx/pdl.cuh"
 #include "arguments.cuh"
-#include "walk.cuh"
+#include "offset_calculator.cuh"
 
 namespace pmpp::vadd {
 namespace {
@@ -13,73 +13,75 @@ struct RowsParams {
   Operands operands;
   Offsets steps;
   int length;
-  uint32_t chunk_count;
-  Divider chunks_per_row;
-  Walk rows;
+  uint32_t num_fragments;
+  Divider fragments_per_row;
+  OffsetCalculator rows;
 };
 
-template <typename Chunk, int kChunks>
+template <typename Fragment, int kFragments>
 __global__ void add_rows(const __grid_constant__ RowsParams params) {
   const auto& each = params.operands.each;
   const auto& steps = params.steps;
   ptx::pdl_launch_dependents();
 
-  const uint32_t first = blockIdx.x * blockDim.x * kChunks + threadIdx.x;
-  Offsets offsets[kChunks] = {};
-  uint32_t rows[kChunks];
-  int columns[kChunks];
+  const uint32_t first = blockIdx.x * blockDim.x * kFragments + threadIdx.x;
+  Offsets offsets[kFragments] = {};
+  uint32_t rows[kFragments];
+  int columns[kFragments];
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    rows[i] = min(first + i * blockDim.x, params.chunk_count - 1);
-    columns[i] = params.chunks_per_row.take(rows[i]) * Chunk::kSize;
+  for (int i = 0; i < kFragments; ++i) {
+    rows[i] = min(first + i * blockDim.x, params.num_fragments - 1);
+    columns[i] = params.fragments_per_row.take(rows[i]) * Fragment::kSize;
   }
   params.rows.advance(offsets, rows);
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    if constexpr (Chunk::kAccess == Access::kRagged) {
-      columns[i] -= Chunk::lead(each[kOut], offsets[i][kOut]);
+  for (int i = 0; i < kFragments; ++i) {
+    if constexpr (Fragment::kAccess == Access::kUnaligned) {
+      columns[i] -= Fragment::lead(each[kOut], offsets[i][kOut]);
     }
 #pragma unroll
-    for (int role = 0; role < kRoles; ++role) offsets[i][role] += columns[i] * steps[role];
+    for (int arg = 0; arg < kNumArgs; ++arg) offsets[i][arg] += columns[i] * steps[arg];
   }
   ptx::pdl_wait();
 
-  typename Chunk::Fetched a[kChunks], b[kChunks];
+  typename Fragment::Loaded a[kFragments], b[kFragments];
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) Chunk::fetch(a[i], each[kA], offsets[i][kA], steps[kA]);
+  for (int i = 0; i < kFragments; ++i) Fragment::load(a[i], each[kA], offsets[i][kA], steps[kA]);
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) Chunk::fetch(b[i], each[kB], offsets[i][kB], steps[kB]);
+  for (int i = 0; i < kFragments; ++i) Fragment::load(b[i], each[kB], offsets[i][kB], steps[kB]);
 
-  // All chunks are added at once, so that they share the branches on their dtypes.
-  using Words = typename Chunk::Words;
-  using Batch = Vector<typename Chunk::Word, kChunks * Chunk::kSize>;
-  const auto gather = [&](const auto& fetched, Role role) {
-    Vector<Words, kChunks> words;
+  // All fragments are added in one call, so that they share the branches on the dtypes.
+  using Words = typename Fragment::Words;
+  using Batch = Vector<typename Fragment::Word, kFragments * Fragment::kSize>;
+  const auto gather = [&](const auto& loaded, Arg arg) {
+    Vector<Words, kFragments> words;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) words[i] = Chunk::unpack(fetched[i], each[role], steps[role]);
+    for (int i = 0; i < kFragments; ++i)
+      words[i] = Fragment::unpack(loaded[i], each[arg], steps[arg]);
     return bit_cast<Batch>(words);
   };
-  const auto sums =
-      bit_cast<Vector<Words, kChunks>>(Chunk::add(gather(a, kA), gather(b, kB), params.operands));
+  const auto sums = bit_cast<Vector<Words, kFragments>>(
+      Fragment::add(gather(a, kA), gather(b, kB), params.operands));
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    if (first + i * blockDim.x < params.chunk_count) {
-      Chunk::store(sums[i], each[kOut], offsets[i][kOut], -columns[i], params.length - columns[i]);
+  for (int i = 0; i < kFragments; ++i) {
+    if (first + i * blockDim.x < params.num_fragments) {
+      Fragment::store(sums[i], each[kOut], offsets[i][kOut], -columns[i],
+                      params.length - columns[i]);
     }
   }
 }
 
-template <Access kAccess, int kChunks>
+template <Access kAccess, int kFragments>
 Step prepare_rows(const Settings& settings) {
-  require_chunks(settings, kChunks);
-  const auto kernel =
-      with_chunk<kAccess>(settings, [](auto chunk) { return &add_rows<decltype(chunk), kChunks>; });
+  require_fragments(settings, kFragments);
+  const auto kernel = with_fragment<kAccess>(
+      settings, [](auto fragment) { return &add_rows<decltype(fragment), kFragments>; });
   const RowsParams params{{},
                           strides_of(settings, "steps"),
                           int(settings.integer("length")),
-                          uint32_t(settings.integer("chunk_count")),
-                          Divider(settings.integer("chunks_per_row")),
-                          Walk(settings)};
+                          uint32_t(settings.integer("num_fragments")),
+                          Divider(settings.integer("fragments_per_row")),
+                          OffsetCalculator(settings)};
   return make_step(settings, kernel, params);
 }
 

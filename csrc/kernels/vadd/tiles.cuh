@@ -1,193 +1,196 @@
-// vadd for operands whose fast axes differ. x is out's fast axis. An input that is contiguous along
-// y is "turned": it is loaded along y and reaches the thread that adds it through shared memory.
+// vadd for operands whose contiguous axes differ. x is out's. An input that is contiguous along y
+// is loaded along y, so that the loads coalesce, and is transposed through shared memory.
 #pragma once
 
 #include "../ptx/pdl.cuh"
 #include "arguments.cuh"
-#include "walk.cuh"
+#include "offset_calculator.cuh"
 
 namespace pmpp::vadd {
 
-extern __shared__ Vector<uint32_t, kVectorBytes / 4> staging[];
+extern __shared__ Vector<uint32_t, kVectorBytes / 4> smem[];
 
 namespace {
 
-constexpr int kMostChunks = 16;
+constexpr int kMaxFragments = 16;
 
 struct Point {
   int x, y;
 };
 
-// Where a chunk starts: in the tile, in an operand, and in the tile's shared memory.
-struct Place {
+// Where a fragment starts: in the tile, in an operand, and in the tile's shared memory.
+struct Position {
   Point point;
-  uint32_t offset;  // Elements from the tile's corner. Past an edge it may wrap around.
-  uint32_t staged;  // Bytes.
+  uint32_t offset;  // Elements from the tile's origin. Past an edge it may wrap around.
+  uint32_t smem_bytes;
 };
 
-// How an operand's chunks cover a tile. Thread t has the chunks numbered t + i * threads. All sizes
-// are powers of two, so the place of that chunk is t's combined with that of i * threads, which the
-// host works out. Computing each place anew takes more time than moving a single element does.
-struct Cover {
+// How threads map to an operand's fragments. Thread t has the fragments t + i * threads. All sizes
+// are powers of two, so such a position is that of t combined with that of i * threads, which the
+// host precomputes in `deltas`. Computing it on the device would cost more than a scalar access.
+struct ThreadMap {
   int x_stride, y_stride;
-  // Which tile of shared memory the operand is turned in; -1 if it is not turned.
+  // The tile of shared memory that transposes the operand, or -1 if it needs none.
   int slot;
-  // The offset of the operand's last chunk.
+  // The offset of the operand's last fragment.
   uint32_t last;
-  Place moves[kMostChunks];
+  Position deltas[kMaxFragments];
 };
 
 struct TilesParams {
   Operands operands;
-  Cover covers[kRoles];
+  ThreadMap maps[kNumArgs];
   int width, height;
-  // A tile is 2^x_bits by 2^y_bits chunk lengths.
-  int x_bits, y_bits;
-  Divider tiles_across, tiles_down;
-  Walk planes;
+  // A tile's width and height are 2^log2_x and 2^log2_y times a fragment's length.
+  int log2_x, log2_y;
+  Divider tiles_x, tiles_y;
+  OffsetCalculator planes;
 };
 
-// The place of an operand's chunk number `index`.
-template <typename Chunk>
-__host__ __device__ __forceinline__ Place locate(const TilesParams& params, Role role, int index) {
-  constexpr uint32_t kSize = Chunk::kSize;
-  const Cover& cover = params.covers[role];
-  const bool turned = role != kOut && cover.slot >= 0;
-  const int bits = turned ? params.y_bits : params.x_bits;
+// The position of an operand's fragment number `index`.
+template <typename Fragment>
+__host__ __device__ __forceinline__ Position locate(const TilesParams& params, Arg arg, int index) {
+  constexpr uint32_t kSize = Fragment::kSize;
+  const ThreadMap& map = params.maps[arg];
+  const bool transposed = arg != kOut && map.slot >= 0;
+  const int bits = transposed ? params.log2_y : params.log2_x;
   const uint32_t along = (index & ((1 << bits) - 1)) * kSize, across = index >> bits;
-  const uint32_t x = turned ? across : along, y = turned ? along : across;
-  // Each band of rows permutes its chunks differently, which spreads a column over the banks.
-  const uint32_t chunk = (y << params.x_bits) + ((x ^ y) / kSize & ((1 << params.x_bits) - 1));
+  const uint32_t x = transposed ? across : along, y = transposed ? along : across;
+  // An XOR swizzle spreads a column over the banks of shared memory.
+  const uint32_t fragment = (y << params.log2_x) + ((x ^ y) / kSize & ((1 << params.log2_x) - 1));
   return {{int(x), int(y)},
-          x * cover.x_stride + y * cover.y_stride,
-          (chunk * kSize + x % kSize) * uint32_t{sizeof(typename Chunk::Word)}};
+          x * map.x_stride + y * map.y_stride,
+          (fragment * kSize + x % kSize) * uint32_t{sizeof(typename Fragment::Word)}};
 }
 
-template <typename Chunk, int kChunks>
+template <typename Fragment, int kFragments>
 class Tile {
-  static constexpr int kSize = Chunk::kSize;
-  using Word = typename Chunk::Word;
-  using Words = typename Chunk::Words;
-  using Fetched = typename Chunk::Fetched;
+  static constexpr int kSize = Fragment::kSize;
+  using Word = typename Fragment::Word;
+  using Words = typename Fragment::Words;
+  using Loaded = typename Fragment::Loaded;
 
  public:
-  // Chunks that are added at once. Single elements share the branches on their dtypes this way.
-  static constexpr int kBatch = kSize == 1 ? kChunks : 1;
+  // The fragments in one call of `add`. Scalar ones go together, to share its branches on dtypes.
+  static constexpr int kBatch = kSize == 1 ? kFragments : 1;
   using Batch = Vector<Word, kBatch * kSize>;
 
   __device__ __forceinline__ explicit Tile(const TilesParams& params) : params_(params) {
     uint32_t index[] = {blockIdx.x};
-    corner_.x = params.tiles_across.take(index[0]) * kSize << params.x_bits;
-    corner_.y = params.tiles_down.take(index[0]) * kSize << params.y_bits;
+    origin_.x = params.tiles_x.take(index[0]) * kSize << params.log2_x;
+    origin_.y = params.tiles_y.take(index[0]) * kSize << params.log2_y;
     Offsets planes[1] = {};
     params.planes.advance(planes, index);
     const Offsets& plane = planes[0];
 #pragma unroll
-    for (int role = 0; role < kRoles; ++role) {
-      const Cover& cover = params.covers[role];
-      first_[role] = locate<Chunk>(params, Role(role), threadIdx.x);
-      first_[role].offset += plane[role] + corner_.x * cover.x_stride + corner_.y * cover.y_stride;
+    for (int arg = 0; arg < kNumArgs; ++arg) {
+      const ThreadMap& map = params.maps[arg];
+      first_[arg] = locate<Fragment>(params, Arg(arg), threadIdx.x);
+      first_[arg].offset += plane[arg] + origin_.x * map.x_stride + origin_.y * map.y_stride;
     }
   }
 
-  __device__ __forceinline__ void fetch(Role role, Fetched (&fetched)[kChunks]) const {
-    if (operand(role).on_host) return;  // One branch, and not one for each chunk.
+  __device__ __forceinline__ void load(Arg arg, Loaded (&loaded)[kFragments]) const {
+    if (operand(arg).on_host) return;  // One branch for all the fragments.
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      // Past an edge this loads some other chunk of the operand, whose sum is not stored.
-      const int inside = min(offset(role, i), cover(role).last);
-      Chunk::fetch(fetched[i], operand(role), inside, step(role));
+    for (int i = 0; i < kFragments; ++i) {
+      // Past an edge this loads another fragment of the operand, whose result is not stored.
+      const int inside = min(offset(arg, i), map(arg).last);
+      Fragment::load(loaded[i], operand(arg), inside, step(arg));
     }
   }
 
-  __device__ __forceinline__ void stage(Role role, const Fetched (&fetched)[kChunks]) const {
-    if (!is_turned(role)) return;
+  __device__ __forceinline__ void store_to_smem(Arg arg, const Loaded (&loaded)[kFragments]) const {
+    if (!is_transposed(arg)) return;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const Words words = Chunk::unpack(fetched[i], operand(role), 1);
-      Word* column = staged<Word>(role, role, i);
+    for (int i = 0; i < kFragments; ++i) {
+      const Words words = Fragment::unpack(loaded[i], operand(arg), 1);
+      Word* column = smem_address<Word>(arg, arg, i);
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) column[j * kSize << params_.x_bits] = words[j];
+      for (int j = 0; j < kSize; ++j) column[j * kSize << params_.log2_x] = words[j];
     }
   }
 
-  // The thread's chunks along x, from chunk `first` on.
-  __device__ __forceinline__ Batch gather(Role role, const Fetched (&fetched)[kChunks],
+  // The thread's fragments along x, from number `first` on.
+  __device__ __forceinline__ Batch gather(Arg arg, const Loaded (&loaded)[kFragments],
                                           int first) const {
-    const auto collect = [&](auto chunk) {
+    const auto collect = [&](auto fragment) {
       Batch batch;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const Words words = chunk(first + i);
+        const Words words = fragment(first + i);
 #pragma unroll
         for (int j = 0; j < kSize; ++j) batch[i * kSize + j] = words[j];
       }
       return batch;
     };
-    if (is_turned(role)) return collect([&](int i) { return *staged<Words>(role, kOut, i); });
-    return collect([&](int i) { return Chunk::unpack(fetched[i], operand(role), step(role)); });
+    if (is_transposed(arg))
+      return collect([&](int i) { return *smem_address<Words>(arg, kOut, i); });
+    return collect([&](int i) { return Fragment::unpack(loaded[i], operand(arg), step(arg)); });
   }
 
   __device__ __forceinline__ void store(const Batch& sums, int first) const {
-    const Point room{params_.width - corner_.x - first_[kOut].point.x,
-                     params_.height - corner_.y - first_[kOut].point.y};
+    const Point remaining{params_.width - origin_.x - first_[kOut].point.x,
+                          params_.height - origin_.y - first_[kOut].point.y};
 #pragma unroll
     for (int i = first; i < first + kBatch; ++i) {
       Words words;
 #pragma unroll
       for (int j = 0; j < kSize; ++j) words[j] = sums[(i - first) * kSize + j];
-      const Point move = cover(kOut).moves[i].point;
-      if (move.x < room.x && move.y < room.y) Chunk::store(words, operand(kOut), offset(kOut, i));
+      const Point delta = map(kOut).deltas[i].point;
+      if (delta.x < remaining.x && delta.y < remaining.y)
+        Fragment::store(words, operand(kOut), offset(kOut, i));
     }
   }
 
  private:
-  __device__ __forceinline__ const Operand& operand(Role role) const {
-    return params_.operands.each[role];
+  __device__ __forceinline__ const Operand& operand(Arg arg) const {
+    return params_.operands.each[arg];
   }
-  __device__ __forceinline__ const Cover& cover(Role role) const { return params_.covers[role]; }
-  __device__ __forceinline__ bool is_turned(Role role) const { return cover(role).slot >= 0; }
-  __device__ __forceinline__ int step(Role role) const { return cover(role).x_stride != 0; }
+  __device__ __forceinline__ const ThreadMap& map(Arg arg) const { return params_.maps[arg]; }
+  __device__ __forceinline__ bool is_transposed(Arg arg) const { return map(arg).slot >= 0; }
+  __device__ __forceinline__ int step(Arg arg) const { return map(arg).x_stride != 0; }
 
-  __device__ __forceinline__ uint32_t offset(Role role, int i) const {
-    return first_[role].offset + cover(role).moves[i].offset;
+  __device__ __forceinline__ uint32_t offset(Arg arg, int i) const {
+    return first_[arg].offset + map(arg).deltas[i].offset;
   }
 
-  // In the shared memory of `role`, the start of the thread's chunk `i` of the operand `like`.
+  // The address of the thread's fragment `i` in `arg`'s tile, by the thread map of `layout_of`.
   template <typename T>
-  __device__ __forceinline__ T* staged(Role role, Role like, int i) const {
-    const uint32_t tile = cover(role).slot * blockDim.x * uint32_t{kChunks * sizeof(Words)};
-    const uint32_t bytes = (tile + first_[like].staged) ^ cover(like).moves[i].staged;
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(staging) + bytes);
+  __device__ __forceinline__ T* smem_address(Arg arg, Arg layout_of, int i) const {
+    const uint32_t tile = map(arg).slot * blockDim.x * uint32_t{kFragments * sizeof(Words)};
+    const uint32_t bytes =
+        (tile + first_[layout_of].smem_bytes) ^ map(layout_of).deltas[i].smem_bytes;
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(smem) + bytes);
   }
 
   const TilesParams& params_;
-  Point corner_;
-  Place first_[kRoles];
+  Point origin_;
+  Position first_[kNumArgs];
 };
 
-template <typename Chunk, int kChunks>
+template <typename Fragment, int kFragments>
 __global__ void add_tiles(const __grid_constant__ TilesParams params) {
   ptx::pdl_launch_dependents();
-  const Tile<Chunk, kChunks> tile(params);
+  const Tile<Fragment, kFragments> tile(params);
   ptx::pdl_wait();
 
-  typename Chunk::Fetched a[kChunks], b[kChunks];
-  tile.fetch(kA, a);
-  tile.fetch(kB, b);
-  tile.stage(kA, a);
-  tile.stage(kB, b);
+  typename Fragment::Loaded a[kFragments], b[kFragments];
+  tile.load(kA, a);
+  tile.load(kB, b);
+  tile.store_to_smem(kA, a);
+  tile.store_to_smem(kB, b);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kChunks; i += Tile<Chunk, kChunks>::kBatch) {
-    tile.store(Chunk::add(tile.gather(kA, a, i), tile.gather(kB, b, i), params.operands), i);
+  for (int i = 0; i < kFragments; i += Tile<Fragment, kFragments>::kBatch) {
+    tile.store(Fragment::add(tile.gather(kA, a, i), tile.gather(kB, b, i), params.operands), i);
   }
 }
 
-template <Access kAccess, int kChunks>
+template <Access kAccess, int kFragments>
 Step prepare_tiles(const Settings& settings) {
-  static_assert(kChunks <= kMostChunks);
-  require_chunks(settings, kChunks);
+  static_assert(kFragments <= kMaxFragments);
+  require_fragments(settings, kFragments);
   const auto number = [&](const char* name, int index) -> int {
     return settings.integers(name).at(index);
   };
@@ -195,25 +198,25 @@ Step prepare_tiles(const Settings& settings) {
                      {},
                      number("sizes", 0),
                      number("sizes", 1),
-                     number("tile_bits", 0),
-                     number("tile_bits", 1),
+                     number("log2_tile", 0),
+                     number("log2_tile", 1),
                      Divider(number("tiles", 0)),
                      Divider(number("tiles", 1)),
-                     Walk(settings)};
-  return with_chunk<kAccess, kAccess == Access::kSingle ? 4 : 8>(settings, [&](auto chunk) {
-    using Chunk = decltype(chunk);
-    for (const Role role : {kOut, kA, kB}) {
-      Cover& cover = params.covers[role];
-      cover.x_stride = strides_of(settings, "strides", 0)[role];
-      cover.y_stride = strides_of(settings, "strides", 1)[role];
-      cover.slot = role == kOut ? -1 : number("slots", role - kA);
-      cover.last = number("spans", role) - (cover.x_stride ? Chunk::kSize : 1);
-      for (int i = 0; i < kChunks; ++i) {
-        cover.moves[i] = locate<Chunk>(params, role, i * settings.integer("threads"));
+                     OffsetCalculator(settings)};
+  return with_fragment<kAccess, kAccess == Access::kScalar ? 4 : 8>(settings, [&](auto fragment) {
+    using Fragment = decltype(fragment);
+    for (const Arg arg : {kOut, kA, kB}) {
+      ThreadMap& map = params.maps[arg];
+      map.x_stride = strides_of(settings, "strides", 0)[arg];
+      map.y_stride = strides_of(settings, "strides", 1)[arg];
+      map.slot = arg == kOut ? -1 : number("slots", arg - kA);
+      map.last = number("spans", arg) - (map.x_stride ? Fragment::kSize : 1);
+      for (int i = 0; i < kFragments; ++i) {
+        map.deltas[i] = locate<Fragment>(params, arg, i * settings.integer("threads"));
       }
     }
     const int shared_bytes = settings.integer("shared_bytes");
-    return make_step(settings, &add_tiles<Chunk, kChunks>, params, shared_bytes);
+    return make_step(settings, &add_tiles<Fragment, kFragments>, params, shared_bytes);
   });
 }
 

@@ -1,4 +1,4 @@
-"""A grayscale call as a walk over pixels, and the arithmetic done on each."""
+"""A grayscale call as sizes and strides, and the arithmetic on each pixel."""
 
 import math
 import struct
@@ -13,11 +13,11 @@ from pmpp.core.tiles import percent_filled, tile_shape
 
 DEFAULT_WEIGHTS = (0.2989, 0.5870, 0.1140)
 
-#: A warp reads a column of a square tile, and writes a row.
+#: The tile that transposes an image: a warp reads one of its columns, and writes one of its rows.
 TILE_PIXELS, _TILE_HEIGHT = 1024, 32
-#: In percent. Emptier tiles lose to reading pixel by pixel.
-_LEAST_FILLED = 40
-#: Memory is read in these, so pixels that lie closer than this waste little of it.
+#: How full a tile must be, in percent, to be faster than reading pixel by pixel.
+_MIN_FILLED = 40
+#: Memory is read in sectors, so pixels that lie closer together than this waste little bandwidth.
 SECTOR_BYTES = 32
 
 #: Each library's weights for float images, then for integer ones.
@@ -28,7 +28,7 @@ _STANDARD_WEIGHTS = {
 }
 
 
-class Recipe(NamedTuple):
+class Luma(NamedTuple):
     """`grey = fma(B, blue, fma(G, green, R * red))`, in `precision`."""
 
     #: Red, green and blue, already rounded to `precision`.
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
     floor_bias: float | None
 
 
-def recipe_for(dtype: torch.dtype, standard: str | None, weights: Sequence[float] | None) -> Recipe:
+def luma_for(dtype: torch.dtype, standard: str | None, weights: Sequence[float] | None) -> Luma:
     """The arithmetic for an image of `dtype`.
 
     Pillow's and OpenCV's fixed-point sums are exact in floating point: those of 8-bit channels
@@ -57,7 +57,7 @@ def recipe_for(dtype: torch.dtype, standard: str | None, weights: Sequence[float
             precision = torch.float64
     if precision == torch.float32:
         weights = struct.unpack("3f", struct.pack("3f", *weights))
-    return Recipe(tuple(map(float, weights)), precision, floor_bias)
+    return Luma(tuple(map(float, weights)), precision, floor_bias)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class GrayscaleProblem:
     channels: int
     channel_stride: int
     bgr: bool
-    recipe: Recipe
+    luma: Luma
     #: Bytes from the last 16-byte boundary to the first element.
     image_misalignment: int
     out_misalignment: int
@@ -102,21 +102,21 @@ class GrayscaleProblem:
         return Rows(width, planes, step, lines, frames)
 
     @property
-    def turned(self) -> "Turned | None":
-        """The image as tiles, if `out`'s rows cut across it and its planes fill them."""
+    def transposed(self) -> "TransposedTiles | None":
+        """The image as tiles, if its fastest axis is not `out`'s and its planes fill the tiles."""
         x, *others = self.axes
         moving = [axis for axis in others if axis.strides[1]]
         y = min(moving, key=lambda axis: axis.strides[1], default=x)
         if x.strides[1] <= y.strides[1] or x.strides[1] * self.dtype.itemsize < SECTOR_BYTES:
             return None
         tile = tile_shape(TILE_PIXELS, _TILE_HEIGHT, x.size, y.size)
-        if percent_filled(tile, x.size, y.size) < _LEAST_FILLED:
+        if percent_filled(tile, x.size, y.size) < _MIN_FILLED:
             return None
         others.remove(y)
-        return Turned(tile, (x, y, *others))
+        return TransposedTiles(tile, (x, y, *others))
 
 
-class Turned(NamedTuple):
+class TransposedTiles(NamedTuple):
     """Tiles that are read along y, the image's fastest axis, and written along x, out's."""
 
     #: Width and height: powers of two.
@@ -171,7 +171,7 @@ def describe(
         channels=channels,
         channel_stride=channel_stride if channels > 1 else 0,
         bgr=bgr and channels > 1,
-        recipe=recipe_for(image.dtype, standard, weights),
+        luma=luma_for(image.dtype, standard, weights),
         image_misalignment=misalignment(image),
         out_misalignment=misalignment(out),
     )

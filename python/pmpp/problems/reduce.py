@@ -9,7 +9,7 @@ from pmpp.core.geometry import Axis, collapse, misalignment
 
 
 class Kind(NamedTuple):
-    """`finish(sum(term(x - centre)) / divisor)`, by the names in `csrc/kernels/reduce/fold.cuh`."""
+    """`finish(sum(term(x - centre)) / divisor)`, by the names in `csrc/kernels/reduce`."""
 
     centre: str
     term: str
@@ -34,8 +34,8 @@ KINDS = {
 }
 #: The kinds whose result has the input's shape.
 ELEMENTWISE = ("softmax", "log_softmax", "cumsum")
-#: The longest softmax whose weights are summed as integers, and the units in a weight of one.
-MOST_WEIGHTS, WEIGHT_UNITS = 1 << 23, 2.0**39
+#: The longest softmax whose exponentials are summed in fixed point, and the integer for 1.0.
+MAX_FIXED_POINT_LENGTH, FIXED_POINT_SCALE = 1 << 23, 2.0**39
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class ReduceProblem:
     dtype: torch.dtype
     out_dtype: torch.dtype
     length: int
-    #: Elements from one place in a row to the next. The second is 0 if a row gives one number.
-    x_step: int
-    out_step: int
+    #: The strides along a row. The second is 0 if a row gives one number.
+    x_stride: int
+    out_stride: int
     #: The axes that are kept, with the strides of `x` and `out`; the fastest of `x` is first.
     rows: tuple[Axis, ...]
     #: Bytes from the last 16-byte boundary to the first element.
@@ -64,15 +64,15 @@ def describe(
     parameter: float,
 ) -> ReduceProblem:
     shape, x_strides, out_strides = list(x.shape), list(x.stride()), list(out.stride())
-    length, x_step = shape.pop(dim), x_strides.pop(dim)
-    out_step = out_strides.pop(dim) if out.dim() == x.dim() else 0
+    length, x_stride = shape.pop(dim), x_strides.pop(dim)
+    out_stride = out_strides.pop(dim) if out.dim() == x.dim() else 0
     return ReduceProblem(
         kind=kind,
         dtype=x.dtype,
         out_dtype=out.dtype,
         length=length,
-        x_step=x_step,
-        out_step=out_step if kind in ELEMENTWISE else 0,
+        x_stride=x_stride,
+        out_stride=out_stride if kind in ELEMENTWISE else 0,
         rows=collapse(shape, x_strides, out_strides),
         misalignment=misalignment(x),
     )

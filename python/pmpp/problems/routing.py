@@ -7,7 +7,7 @@ import torch
 
 from pmpp.core.geometry import misalignment
 
-#: Places are int32, and a warp steps past the last one.
+#: Row indices are int32, with room for a warp to step past the last one.
 MAX_ROWS = 1 << 30
 
 

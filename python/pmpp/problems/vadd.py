@@ -1,4 +1,4 @@
-"""A vadd call as a walk over collapsed axes."""
+"""A vadd call as sizes and strides, with its axes sorted and merged."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ DTYPES = (
 )
 
 #: The elements that one launch may span, so that kernels index in 32 bits with room for padding.
-PIECE_ELEMENTS = 1 << 30
+MAX_LAUNCH_ELEMENTS = 1 << 30
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -53,7 +53,7 @@ class VaddProblem:
         return math.prod(axis.size for axis in self.axes)
 
     @property
-    def widest(self) -> int:
+    def max_itemsize(self) -> int:
         """Bytes in the widest element that the GPU loads, stores or rounds to."""
         sizes = (each.dtype.itemsize for each in self.operands if not each.on_host)
         return max(self.dtype.itemsize, *sizes)
@@ -62,14 +62,14 @@ class VaddProblem:
         """The axes other than the row's and `second`."""
         return tuple(axis for index, axis in enumerate(self.axes) if index not in (0, second))
 
-    def is_turned(self, operand: int, along: int) -> bool:
-        """Whether an input is contiguous along an axis, and `out`'s rows cut across that."""
+    def is_transposed(self, operand: int, along: int) -> bool:
+        """Whether an input is contiguous along the axis `along`, and strided along `out`'s rows."""
         return self.axes[0].strides[operand] > 1 and self.axes[along].strides[operand] == 1
 
-    def turning_axis(self) -> int | None:
-        """An axis along which an input is turned, if there is one."""
+    def transposed_axis(self) -> int | None:
+        """The contiguous axis of a transposed input, if there is one."""
         axes = range(1, len(self.axes))
-        return next((i for i in axes if self.is_turned(1, i) or self.is_turned(2, i)), None)
+        return next((i for i in axes if self.is_transposed(1, i) or self.is_transposed(2, i)), None)
 
     def is_aligned(self, operand: int, along: int, elements: int, lead: int = 0) -> bool:
         """Whether each run along an axis starts `lead` elements into a vector of `elements`."""
@@ -81,8 +81,8 @@ class VaddProblem:
             and all(axis.strides[operand] % elements == 0 for axis in others)
         )
 
-    def pieces(
-        self, limit: int = PIECE_ELEMENTS, starts: tuple[int, ...] = (0, 0, 0)
+    def split_for_32bit_indexing(
+        self, limit: int = MAX_LAUNCH_ELEMENTS, starts: tuple[int, ...] = (0, 0, 0)
     ) -> Iterator[tuple[tuple[int, ...], "VaddProblem"]]:
         """Parts that hold and span at most `limit` elements, each with its operands' offsets."""
         spans = [(axis.size - 1) * max(axis.strides) for axis in self.axes]
@@ -91,7 +91,7 @@ class VaddProblem:
             return
         index = spans.index(max(spans))
         size, strides = self.axes[index]
-        cut = _power_of_two_from(size) // 2  # Keeps both parts aligned alike.
+        cut = 1 << (size - 1).bit_length() - 1  # A power of two keeps both parts aligned alike.
         for first, count in (0, cut), (cut, size - cut):
             axes = (*self.axes[:index], Axis(count, strides), *self.axes[index + 1 :])
             moves = [first * stride for stride in strides]
@@ -102,11 +102,13 @@ class VaddProblem:
                 )
                 for each, move in zip(self.operands, moves, strict=True)
             )
-            part = replace(self, axes=_or_one(axes), operands=operands)
-            yield from part.pieces(limit, tuple(map(sum, zip(starts, moves, strict=True))))
+            part = replace(self, axes=_without_unit_axes(axes), operands=operands)
+            yield from part.split_for_32bit_indexing(
+                limit, tuple(map(sum, zip(starts, moves, strict=True)))
+            )
 
 
-def _or_one(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+def _without_unit_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis.size > 1) or (Axis(1, (1, 0, 0)),)
 
 
@@ -146,7 +148,7 @@ def describe(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: floa
     casts = (a.dtype, dtype), (b.dtype, dtype), (dtype, out.dtype)
     narrows = any(source == torch.float64 and target.itemsize == 2 for source, target in casts)
     rounds_once = narrows and torch_rounds_once()
-    return VaddProblem(_or_one(axes), tuple(operands), dtype, fixed_alpha, rounds_once)
+    return VaddProblem(_without_unit_axes(axes), tuple(operands), dtype, fixed_alpha, rounds_once)
 
 
 @functools.cache
@@ -154,8 +156,3 @@ def torch_rounds_once() -> bool:
     """How this torch casts fp64 to 16 bits: 2.11 rounds to fp32 first, and 2.16 does not."""
     just_past_a_tie = torch.tensor(1 + 2**-8 + 2**-40, dtype=torch.float64, device="cpu")
     return just_past_a_tie.bfloat16().item() > 1
-
-
-def _power_of_two_from(value: int) -> int:
-    """The least power of two that is at least `value`."""
-    return 1 << (value - 1).bit_length()

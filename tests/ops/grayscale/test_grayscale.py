@@ -234,7 +234,7 @@ def test_the_cpus_short_way_gives_the_formulas_level_for_every_colour(monkeypatc
     codes = torch.arange(1 << 24, dtype=torch.int32)
     frames = codes.view(torch.uint8).view(2, 2048, 4096, 4)
     short_way = pmpp.grayscale(frames, bgr=True)
-    monkeypatch.setattr("pmpp.ops.grayscale.cpu.serves", lambda image, recipe: False)
+    monkeypatch.setattr("pmpp.ops.grayscale.cpu.serves", lambda image, luma: False)
     for part, expected in zip(frames.view(64, -1, 4), short_way.view(64, -1), strict=True):
         assert torch.equal(pmpp.grayscale(part, bgr=True), expected)
 

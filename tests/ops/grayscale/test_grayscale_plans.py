@@ -38,9 +38,9 @@ def steps_for(image, out_dtype=None, **options):
         (meta(90, 70, 4)[..., :3], {"planes": 1, "step": 4, "span": 4 * 6300 - 1}),
         (meta(5, 3, 90, 70).movedim(1, -1), {"planes": 3, "step": 1, "width": 6300, "lines": 5}),
         (meta(90, 70, 1), {"planes": 1, "step": 1}),
-        (meta(5, 90, 70, 3)[:, :80, :64], {"width": 64, "lines": 80, "groups_per_row": 4}),
-        (meta(5, 90, 70, 3)[:, :80, :63], {"width": 63, "lines": 80, "groups_per_row": 5}),
-        (meta(2**32, 3), {"width": 2**32, "groups": 2**28}),
+        (meta(5, 90, 70, 3)[:, :80, :64], {"width": 64, "lines": 80, "fragments_per_row": 4}),
+        (meta(5, 90, 70, 3)[:, :80, :63], {"width": 63, "lines": 80, "fragments_per_row": 5}),
+        (meta(2**32, 3), {"width": 2**32, "num_fragments": 2**28}),
     ],
 )
 def test_decoded_layouts_take_the_rows_kernel(image, expected):

@@ -36,21 +36,21 @@ def visited(problem, starts=(0, 0, 0)):
     ("layout", "kernel"),
     [
         ("dense", "vadd_dense"),
-        ("transposed", "vadd_tiles_whole"),
-        ("row", "vadd_rows_whole"),
-        ("column", "vadd_rows_whole"),
-        ("half rows", "vadd_rows_whole"),
-        ("mixed", "vadd_rows_whole"),
+        ("transposed", "vadd_tiles_aligned"),
+        ("row", "vadd_rows_aligned"),
+        ("column", "vadd_rows_aligned"),
+        ("half rows", "vadd_rows_aligned"),
+        ("mixed", "vadd_rows_aligned"),
         ("misaligned alike", "vadd_dense_shifted"),
         ("misaligned differently", "vadd_dense_shifted"),
-        ("channels last", "vadd_tiles_whole"),
-        ("odd rows, aligned starts", "vadd_rows_ragged"),
-        ("odd and transposed", "vadd_tiles_single"),
-        ("every other", "vadd_rows_single"),
-        ("tiny transposed planes", "vadd_rows_single"),
-        ("small transposed planes", "vadd_tiles_whole"),
-        ("tiny broadcast planes", "vadd_rows_single"),
-        ("planes of a few vectors", "vadd_rows_whole"),
+        ("channels last", "vadd_tiles_aligned"),
+        ("odd rows, aligned starts", "vadd_rows_unaligned"),
+        ("odd and transposed", "vadd_tiles_scalar"),
+        ("every other", "vadd_rows_scalar"),
+        ("tiny transposed planes", "vadd_rows_scalar"),
+        ("small transposed planes", "vadd_tiles_aligned"),
+        ("tiny broadcast planes", "vadd_rows_scalar"),
+        ("planes of a few vectors", "vadd_rows_aligned"),
     ],
 )
 def test_kernel_choice(layout, kernel):
@@ -60,7 +60,7 @@ def test_kernel_choice(layout, kernel):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float64], ids=str)
-def test_two_turned_tiles_fit_an_l4(dtype):
+def test_two_transposed_tiles_fit_an_l4(dtype):
     out, card = halves(8192, 8192).to(dtype), CARDS[89]
     (step,) = plan(describe(out, out.T, out.T, alpha=1), card).steps
     assert 0 < step.settings["shared_bytes"] <= card.shared_memory
@@ -76,7 +76,7 @@ def test_shifted_vectors_stay_inside_their_tensors(length):
         assert vectors >= 1 and min(head, tail) >= 7
 
 
-def test_a_huge_tensor_is_added_in_pieces():
+def test_a_huge_tensor_is_added_in_parts():
     a = halves(2**31 + 1)
     steps = steps_for(a, a)
     assert [step.buffers[0].offset for step in steps] == [0, 2**31, 2**32]
@@ -84,16 +84,16 @@ def test_a_huge_tensor_is_added_in_pieces():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_pieces_cover_each_element_once(seed):
+def test_parts_cover_each_element_once(seed):
     case = random_cases.case(seed, "cpu", "vadd", "torch")
     a, b = (each.meta() for each in case.inputs)
     out = case.out_layout.meta() if case.out_layout else pmpp.vadd(a, b)
     problem = describe(out, a, b, alpha=1)
     covered = []
-    for starts, piece in problem.pieces(limit=500):
-        assert piece.elements <= 500
-        assert max(map(max, visited(piece))) < 500
-        covered += visited(piece, starts)
+    for starts, part in problem.split_for_32bit_indexing(limit=500):
+        assert part.elements <= 500
+        assert max(map(max, visited(part))) < 500
+        covered += visited(part, starts)
     assert sorted(covered) == sorted(visited(problem))
 
 

@@ -12,15 +12,15 @@ from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.csrc.variants import VARIANTS
 from pmpp.problems.grayscale import SECTOR_BYTES, TILE_PIXELS, GrayscaleProblem, Rows
 
-#: Groups or pixels in one launch: `Divider` needs every thread's index to stay under 2^31.
+#: Fragments or pixels in one launch: `Divider` needs every thread's index to stay under 2^31.
 LAUNCH_LIMIT = 2**31 - 2**16
-#: In narrower rows, most of what a group loads lies outside its row.
-_NARROWEST_ROW = 16
-#: Larger blocks are fewer to start, but leave longer gaps as they follow each other.
+#: In narrower rows, most of what a fragment loads lies outside its row.
+_MIN_ROW_WIDTH = 16
+#: Larger CTAs are fewer to launch, but leave an SM idle for longer between one and the next.
 _THREADS = 128
-#: As the strided kernel has it.
+#: `kPixelsPerThread` in the strided kernel.
 _PIXELS_PER_THREAD = 4
-#: Walking a longer axis of the image early would leave sectors of `out` half written for too long.
+#: Moving a longer axis of the image forward would leave sectors of `out` half written for too long.
 _SHORT_AXIS = 1024
 
 
@@ -28,13 +28,15 @@ def plan(problem: GrayscaleProblem, card: Card) -> Plan:
     rows = problem.rows
     if (
         rows is not None
-        and rows.width >= _NARROWEST_ROW
+        and rows.width >= _MIN_ROW_WIDTH
         and _kernel("rows", problem.dtype, problem.out_dtype) in VARIANTS
-        and problem.recipe.precision == torch.float32
-        and _groups_per_row(problem, rows) * rows.total <= LAUNCH_LIMIT
+        and problem.luma.precision == torch.float32
+        and _fragments_per_row(problem, rows) * rows.total <= LAUNCH_LIMIT
     ):
         return Plan([_rows_step(problem, rows)])
-    return Plan([_strided_step(problem, *piece) for piece in _pieces(problem.axes, 0, 0)])
+    return Plan(
+        [_strided_step(problem, *part) for part in _split_for_32bit_indexing(problem.axes, 0, 0)]
+    )
 
 
 def _kernel(family: str, *dtypes: torch.dtype) -> str:
@@ -45,13 +47,13 @@ def _pixel_settings(problem: GrayscaleProblem) -> Settings:
     order = (2, 1, 0) if problem.bgr else (0, 1, 2)
     return {
         "colour_offsets": [channel * problem.channel_stride for channel in order],
-        "weights": problem.recipe.weights,
-        "floors": problem.recipe.floor_bias is not None,
-        "floor_bias": problem.recipe.floor_bias or 0.0,
+        "weights": problem.luma.weights,
+        "floors": problem.luma.floor_bias is not None,
+        "floor_bias": problem.luma.floor_bias or 0.0,
     }
 
 
-def _groups_per_row(problem: GrayscaleProblem, rows: Rows) -> int:
+def _fragments_per_row(problem: GrayscaleProblem, rows: Rows) -> int:
     """The most aligned vectors that one row of `out` touches."""
     pixels = VECTOR_BYTES // problem.out_dtype.itemsize
     # Rows start at the first row's place in a vector, plus multiples of this.
@@ -61,9 +63,9 @@ def _groups_per_row(problem: GrayscaleProblem, rows: Rows) -> int:
 
 
 def _rows_step(problem: GrayscaleProblem, rows: Rows) -> Step:
-    groups_per_row = _groups_per_row(problem, rows)
-    groups = groups_per_row * rows.total
-    groups_per_thread = 2 if problem.channels == 1 else 1  # As `rows_kernel_for` has it.
+    fragments_per_row = _fragments_per_row(problem, rows)
+    fragments = fragments_per_row * rows.total
+    fragments_per_thread = 2 if problem.channels == 1 else 1  # As `rows_kernel_for` has it.
     settings: Settings = {
         **_pixel_settings(problem),
         "planes": rows.planes,
@@ -73,48 +75,50 @@ def _rows_step(problem: GrayscaleProblem, rows: Rows) -> Step:
         "lines": rows.lines.size,
         "image_strides": (rows.lines.strides[1], rows.frames.strides[1]),
         "out_strides": (rows.lines.strides[0], rows.frames.strides[0]),
-        "groups_per_row": groups_per_row,
-        "groups": groups,
+        "fragments_per_row": fragments_per_row,
+        "num_fragments": fragments,
         "threads": _THREADS,
-        "blocks": ceil_div(groups, _THREADS * groups_per_thread),
+        "blocks": ceil_div(fragments, _THREADS * fragments_per_thread),
     }
     kernel = _kernel("rows", problem.dtype, problem.out_dtype)
     return Step(kernel, (Buffer("image"), Buffer("out")), settings)
 
 
-def _pieces(
+def _split_for_32bit_indexing(
     axes: tuple[Axis, ...], out_offset: int, image_offset: int
 ) -> Iterator[tuple[tuple[Axis, ...], int, int]]:
-    """Halves the slowest axis until each piece fits one launch. Offsets are in elements."""
+    """Halves the slowest axis until each part fits one launch. Offsets are in elements."""
     if math.prod(axis.size for axis in axes) <= LAUNCH_LIMIT:
         yield axes, out_offset, image_offset
         return
     size, strides = axes[-1]
     for start, count in (0, size // 2), (size // 2, size - size // 2):
         part = (*axes[:-1], Axis(count, strides)) if count > 1 else axes[:-1]
-        yield from _pieces(part, out_offset + start * strides[0], image_offset + start * strides[1])
+        yield from _split_for_32bit_indexing(
+            part, out_offset + start * strides[0], image_offset + start * strides[1]
+        )
 
 
-def _sharing_sectors(axes: tuple[Axis, ...], itemsize: int) -> tuple[Axis, ...]:
-    """Out's fastest axis, then the image's short ones, whose pixels are fetched together anyway."""
+def _order_for_locality(axes: tuple[Axis, ...], itemsize: int) -> tuple[Axis, ...]:
+    """Puts `out`'s fastest axis first, then short axes whose pixels share the image's sectors."""
 
-    def place(axis: Axis) -> int:
+    def key(axis: Axis) -> int:
         distance = axis.strides[1] * itemsize
         return (
             distance if 0 < distance < SECTOR_BYTES and axis.size <= _SHORT_AXIS else SECTOR_BYTES
         )
 
-    return (axes[0], *sorted(axes[1:], key=place))
+    return (axes[0], *sorted(axes[1:], key=key))
 
 
 def _strided_step(
     problem: GrayscaleProblem, axes: tuple[Axis, ...], out_offset: int, image_offset: int
 ) -> Step:
-    if turned := replace(problem, axes=axes).turned:
-        axes, counts = turned.axes, turned.counts
+    if transposed := replace(problem, axes=axes).transposed:
+        axes, counts = transposed.axes, transposed.counts
         threads, blocks = TILE_PIXELS // _PIXELS_PER_THREAD, math.prod(counts)
     else:
-        axes = _sharing_sectors(axes, problem.dtype.itemsize)
+        axes = _order_for_locality(axes, problem.dtype.itemsize)
         counts = [axis.size for axis in axes]
         threads, blocks = _THREADS, ceil_div(math.prod(counts), _THREADS * _PIXELS_PER_THREAD)
     settings: Settings = {
@@ -125,7 +129,7 @@ def _strided_step(
         "image_strides": [axis.strides[1] for axis in axes],
         "out_strides": [axis.strides[0] for axis in axes],
         "counts": counts,
-        "tile_bits": [side.bit_length() - 1 for side in turned.tile] if turned else [],
+        "log2_tile": [side.bit_length() - 1 for side in transposed.tile] if transposed else [],
         "threads": threads,
         "blocks": blocks,
     }
@@ -133,4 +137,4 @@ def _strided_step(
         Buffer("image", image_offset * problem.dtype.itemsize),
         Buffer("out", out_offset * problem.out_dtype.itemsize),
     )
-    return Step(_kernel("strided", problem.dtype, problem.recipe.precision), buffers, settings)
+    return Step(_kernel("strided", problem.dtype, problem.luma.precision), buffers, settings)

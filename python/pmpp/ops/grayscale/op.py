@@ -11,7 +11,7 @@ from pmpp.core.triton import Triton
 from pmpp.ops.grayscale import cpu, cuda
 from pmpp.ops.grayscale.rules import RULES
 from pmpp.ops.grayscale.samples import samples
-from pmpp.problems.grayscale import Recipe, describe, recipe_for
+from pmpp.problems.grayscale import Luma, describe, luma_for
 
 DTYPES = (torch.uint8, torch.uint16, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -21,7 +21,7 @@ _STANDARD_DTYPES = {
     "opencv": (torch.uint8, torch.uint16, torch.float32),
     "torchvision": DTYPES,
 }
-_UINT8_RECIPES = {name: recipe_for(torch.uint8, name, None) for name in (None, *_STANDARD_DTYPES)}
+_UINT8_LUMAS = {name: luma_for(torch.uint8, name, None) for name in (None, *_STANDARD_DTYPES)}
 _CHANNEL_COUNTS = (3, 4, 1)
 
 
@@ -155,17 +155,17 @@ def _check(
     return Result(tuple(shape), contiguous_strides(shape), out_dtype or image.dtype, device)
 
 
-def _weighted_sum(colours: Sequence[torch.Tensor], recipe: Recipe) -> torch.Tensor:
-    grey = colours[0].to(recipe.precision) * recipe.weights[0]
-    for colour, weight in zip(colours[1:], recipe.weights[1:], strict=True):
+def _weighted_sum(colours: Sequence[torch.Tensor], luma: Luma) -> torch.Tensor:
+    grey = colours[0].to(luma.precision) * luma.weights[0]
+    for colour, weight in zip(colours[1:], luma.weights[1:], strict=True):
         if colour.is_floating_point():
             # Contiguous, because torch's CPU loop for an expanded operand does not fuse.
-            grey = torch.add(grey, colour.to(recipe.precision).contiguous(), alpha=weight)
+            grey = torch.add(grey, colour.to(luma.precision).contiguous(), alpha=weight)
         else:
             # Whether `add` fuses its product depends on the processor and the compiler, and one
             # bit can move an integer level. In fp64 the product is exact, as it is in an fma.
-            grey = (colour.double() * weight + grey).to(recipe.precision)
-    return grey if recipe.floor_bias is None else (grey + recipe.floor_bias).floor()
+            grey = (colour.double() * weight + grey).to(luma.precision)
+    return grey if luma.floor_bias is None else (grey + luma.floor_bias).floor()
 
 
 def _formula(
@@ -178,15 +178,15 @@ def _formula(
     weights: Sequence[float] | None,
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
-    recipe = recipe_for(image.dtype, standard, weights)
+    luma = luma_for(image.dtype, standard, weights)
     is_colour = image.shape[channel_dim] > 1
-    if out_dtype in (None, torch.uint8) and cpu.serves(image, recipe) and is_colour:
-        return cpu.convert(image, recipe, channel_dim, keepdim, bgr)
+    if out_dtype in (None, torch.uint8) and cpu.serves(image, luma) and is_colour:
+        return cpu.convert(image, luma, channel_dim, keepdim, bgr)
     colours = image.unbind(channel_dim)[:3]
     if len(colours) == 1:
-        grey = colours[0].to(recipe.precision, copy=True)
+        grey = colours[0].to(luma.precision, copy=True)
     else:
-        grey = _weighted_sum(colours[::-1] if bgr else colours, recipe)
+        grey = _weighted_sum(colours[::-1] if bgr else colours, luma)
     dtype = out_dtype or image.dtype
     if not dtype.is_floating_point:
         grey = grey.nan_to_num(0.0).clamp(0, torch.iinfo(dtype).max).round()
@@ -205,12 +205,12 @@ def _shortcut(
     standard: str | None = None,
     **others: object,
 ) -> torch.Tensor | None:
-    recipe, shape = _UINT8_RECIPES.get(standard), image.shape
-    if others or recipe is None or not cpu.serves(image, recipe) or 0 in shape:
+    luma, shape = _UINT8_LUMAS.get(standard), image.shape
+    if others or luma is None or not cpu.serves(image, luma) or 0 in shape:
         return None
     if not -len(shape) <= channel_dim < len(shape) or shape[channel_dim] not in (3, 4):
         return None
-    return cpu.convert(image, recipe, channel_dim, keepdim, bgr)
+    return cpu.convert(image, luma, channel_dim, keepdim, bgr)
 
 
 def _triton() -> Triton:

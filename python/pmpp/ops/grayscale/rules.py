@@ -8,7 +8,7 @@ import torch
 from pmpp.core.call import Call
 from pmpp.core.op import Result
 from pmpp.core.rules import Rules, Shapes, Sharding, Tensors
-from pmpp.problems.grayscale import recipe_for
+from pmpp.problems.grayscale import luma_for
 
 
 def _save(ctx: Any, call: Call, result: torch.Tensor) -> None:
@@ -25,7 +25,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> Tensors:
     if ctx.channels == 1:
         return (grad,)
     # Weights stay Python numbers: a tensor of them would be a copy to the GPU on every call.
-    weights = recipe_for(ctx.dtype, options["standard"], options["weights"]).weights
+    weights = luma_for(ctx.dtype, options["standard"], options["weights"]).weights
     planes = [grad * weight for weight in (weights[::-1] if options["bgr"] else weights)]
     if ctx.channels == 4:
         planes.append(torch.zeros_like(grad))

@@ -2,10 +2,10 @@
 
 import torch
 
-from pmpp.problems.reduce import ELEMENTWISE, MOST_WEIGHTS, WEIGHT_UNITS
+from pmpp.problems.reduce import ELEMENTWISE, FIXED_POINT_SCALE, MAX_FIXED_POINT_LENGTH
 
 
-def fold(terms: torch.Tensor) -> torch.Tensor:
+def tree_sum(terms: torch.Tensor) -> torch.Tensor:
     """Sums the last axis by adding its upper half to its lower half until one column is left.
 
     Zeros on either side of a row only swap the operands of some additions, and so change no bit.
@@ -34,26 +34,26 @@ def _along_last(x: torch.Tensor, kind: str, parameter: float) -> torch.Tensor:
     if kind == "cumsum":  # The one kind whose order is not the kernel's.
         return x.double().cumsum(-1).float()
     if kind in ("sum", "mean"):
-        return fold(x) / length if kind == "mean" else fold(x)
+        return tree_sum(x) / length if kind == "mean" else tree_sum(x)
     if kind == "mean_square":
-        return fold(x.square()) / length
+        return tree_sum(x.square()) / length
     if kind in ("var", "std"):
-        variance = fold((x - fold(x) / length).square()) / max(length - parameter, 0)
+        variance = tree_sum((x - tree_sum(x) / length).square()) / max(length - parameter, 0)
         return variance.sqrt() if kind == "std" else variance
     if kind == "norm1":
-        return fold(x.abs())
+        return tree_sum(x.abs())
     if kind == "norm2":
-        return fold(x.square()).sqrt()
+        return tree_sum(x.square()).sqrt()
     if kind == "norm":
-        return fold(x.abs() ** parameter) ** (1 / parameter)
+        return tree_sum(x.abs() ** parameter) ** (1 / parameter)
     centre = x.amax(-1, keepdim=True)
     if kind == "logsumexp":
         centre = centre.masked_fill(centre.isinf(), 0)
-        return fold((x - centre).exp()).log() + centre
-    weights = (x - centre).exp()
-    if length <= MOST_WEIGHTS:  # The largest weight is one, or NaN.
-        count = (weights * WEIGHT_UNITS).round().long().sum(-1, keepdim=True)
-        total = count.float() / WEIGHT_UNITS * weights.amax(-1, keepdim=True)
+        return tree_sum((x - centre).exp()).log() + centre
+    exps = (x - centre).exp()
+    if length <= MAX_FIXED_POINT_LENGTH:  # The largest exponential is one, or NaN.
+        fixed = (exps * FIXED_POINT_SCALE).round().long().sum(-1, keepdim=True)
+        total = fixed.float() / FIXED_POINT_SCALE * exps.amax(-1, keepdim=True)
     else:
-        total = fold(weights)
-    return weights * total.reciprocal() if kind == "softmax" else x - centre - total.log()
+        total = tree_sum(exps)
+    return exps * total.reciprocal() if kind == "softmax" else x - centre - total.log()

@@ -32,7 +32,7 @@ def check(
 OP = Op(
     name="_reduce",
     tensors="Tensor x",
-    # `widen` asks for the result in fp32. `problem.KINDS` says what `parameter` means.
+    # `widen` asks for the result in fp32. `KINDS` says what `parameter` means.
     options="str kind, int dim, bool keepdim=False, bool widen=False, float parameter=0.0",
     check=check,
     formula=formula,

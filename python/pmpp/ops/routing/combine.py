@@ -51,7 +51,7 @@ def _save(ctx: Any, call: Call, result: torch.Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> Tensors:
-    """No two choices have the same place."""
+    """`places` is a permutation, so the copy writes every row exactly once."""
     rows, places, weights = ctx.saved_tensors
     grad_rows = grad_weights = None
     if ctx.needs_input_grad[0]:

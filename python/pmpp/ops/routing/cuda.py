@@ -6,58 +6,58 @@ from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.problems.routing import MAX_ROWS, CombineProblem, Matrix, SpreadProblem
 
-#: Small blocks spread a few tokens over many multiprocessors.
+#: Small CTAs spread a few tokens over many SMs.
 _THREADS = 128
-_WARP, _MOST_THREADS = 32, 1024
+_WARP, _MAX_THREADS = 32, 1024
 
 
-def _walk(source: Matrix, tokens: int, choices: int) -> tuple[int, Settings]:
-    """The bytes of a word, and the settings that give a thread to each word of each token."""
+def _word_settings(source: Matrix, tokens: int, top_k: int) -> tuple[int, Settings]:
+    """The bytes that a thread loads at a time, and the settings for a thread per such word."""
     (_, width), (row, column), size = source.shape, source.strides, source.dtype.itemsize
     lanes = VECTOR_BYTES // size
     if column != 1 or source.misalignment or row % lanes or width % lanes:
         lanes = 1
     words = tokens * width // lanes
     return lanes * size, {
-        "words": words,
+        "num_words": words,
         "width": width // lanes,
-        "choices": choices,
-        "row_step": row // lanes,
-        "column_step": column,
+        "top_k": top_k,
+        "row_stride": row // lanes,
+        "column_stride": column,
         "blocks": ceil_div(words, _THREADS),
         "threads": _THREADS,
     }
 
 
 def plan_spread(problem: SpreadProblem, card: Card) -> Plan:
-    tokens, choices = problem.index.shape
-    if (count := tokens * choices) > MAX_ROWS:
+    tokens, top_k = problem.index.shape
+    if (count := tokens * top_k) > MAX_ROWS:
         raise Unsupported(f"index has {count} elements; the most is {MAX_ROWS}")
     rows, offsets, places = Buffer("out"), Buffer("second"), Buffer("third")
-    order = {
+    sort = {
         "count": count,
-        "choices": choices,
+        "top_k": top_k,
         "experts": problem.experts,
-        "token_step": problem.index.strides[0],
-        "choice_step": problem.index.strides[1],
-        "threads": min(round_up(max(count, 1), _WARP), _MOST_THREADS),
+        "token_stride": problem.index.strides[0],
+        "choice_stride": problem.index.strides[1],
+        "threads": min(round_up(max(count, 1), _WARP), _MAX_THREADS),
     }
-    steps = [Step("routing_order", [Buffer("index"), offsets, places], order)]
+    steps = [Step("routing_sort", [Buffer("index"), offsets, places], sort)]
     if count and problem.x.shape[1]:
-        word, walk = _walk(problem.x, tokens, choices)
-        steps.append(Step(f"routing_spread_{word}", [Buffer("x"), places, rows], walk))
+        word_bytes, layout = _word_settings(problem.x, tokens, top_k)
+        steps.append(Step(f"routing_spread_{word_bytes}", [Buffer("x"), places, rows], layout))
     return Plan(steps)
 
 
 def plan_combine(problem: CombineProblem, card: Card) -> Plan:
-    word, walk = _walk(problem.rows, *problem.places.shape)
+    word_bytes, layout = _word_settings(problem.rows, *problem.places.shape)
     settings = {
-        **walk,
+        **layout,
         "last_row": problem.rows.shape[0] - 1,
-        "place_steps": problem.places.strides,
-        "weight_steps": problem.weights.strides,
+        "place_strides": problem.places.strides,
+        "weight_strides": problem.weights.strides,
         "fp32_weights": problem.weights.dtype != problem.rows.dtype,
     }
-    access = "vector" if word == VECTOR_BYTES else "single"
+    access = "vector" if word_bytes == VECTOR_BYTES else "scalar"
     name = f"routing_combine_{access}_{str(problem.rows.dtype).removeprefix('torch.')}"
     return Plan([Step(name, [*map(Buffer, ("rows", "places", "weights", "out"))], settings)])

@@ -1,7 +1,8 @@
-"""Gives each token a row with each expert that it chose, sorted by expert.
+"""The dispatch of a mixture of experts: copies each token to a row for each of its experts.
 
-From `x` (T, H) and `index` (T, C) come the T × C rows, the experts' offsets, and the row of each
-choice. Choices that name no expert get the rows past the last offset.
+From `x` (T, H) and the top-k `index` (T, C) come the T × C rows sorted by expert, the experts'
+offsets, and `places`, the row of each choice. Indices out of range get the rows past the last
+offset.
 """
 
 from typing import Any

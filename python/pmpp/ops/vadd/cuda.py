@@ -8,7 +8,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.core.tiles import percent_filled, tile_shape
-from pmpp.problems.vadd import PIECE_ELEMENTS, VaddProblem, scalar_bits
+from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, scalar_bits
 
 
 @dataclass(frozen=True)
@@ -22,36 +22,37 @@ class Config:
     column_bytes: int = 128
 
 
-#: Each kernel, with the chunks per thread that it is compiled for. One vector of each operand keeps
-#: memory busy; more pay only for single elements, or to make a tile large.
-CHUNKS = {
+#: The fragments per thread that each kernel is compiled for. One vector of each operand keeps
+#: memory busy, so more pay only for scalar accesses, or to make a tile large.
+FRAGMENTS = {
     "vadd_dense": 1,
     "vadd_dense_shifted": 1,
-    "vadd_rows_whole": 1,
-    "vadd_rows_ragged": 1,
-    "vadd_rows_single": 4,
-    "vadd_tiles_whole": 4,
-    "vadd_tiles_single": 16,
+    "vadd_rows_aligned": 1,
+    "vadd_rows_unaligned": 1,
+    "vadd_rows_scalar": 4,
+    "vadd_tiles_aligned": 4,
+    "vadd_tiles_scalar": 16,
 }
 
-# The most threads that a multiprocessor holds.
-_RESIDENT_THREADS = 2048
-# In percent. A tile this full is not worth shrinking, and one emptier than that loses to reading
-# the turned input element by element.
-_WELL_FILLED, _LEAST_FILLED = 70, 40
-# The least plane for tiles. Narrower ones write scraps of sectors; in lower ones a turned input's
-# elements lie so close that L1 serves as the tile.
-_NARROWEST, _LOWEST = 12, 6
-# L1 also serves a turned plane of up to this size better than a tile of single elements does.
+_THREADS_PER_SM = 2048
+# How full a tile is, in percent. From the first on, a smaller tile gains nothing. Below the second,
+# scalar loads of the transposed input are faster than any tile.
+_WELL_FILLED, _MIN_FILLED = 70, 40
+# The smallest plane that is tiled. In a narrower one, a tile would write partial 32-byte sectors.
+# In a lower one, a transposed input's elements are so close that L1 does the transposing.
+_MIN_PLANE_WIDTH, _MIN_PLANE_HEIGHT = 12, 6
+# L1 also transposes a plane of up to this size faster than a tile with scalar accesses does.
 _CACHED_PLANE_BYTES = 32 << 10
-# It holds this many lines of a larger one, unless their pitch sends them all to a few of its sets.
-_CACHED_LINES, _COLLIDING_PITCH = 128, 256
-# Casts from 8 bytes are long, and only the largest tiles have the threads to hide them.
-_LEAST_CAST_SIDE = 256
-# In a shorter row, partial chunks cost more than vectors gain.
-_LEAST_RAGGED_BYTES = 128
-# Room for `out`'s lead, a whole vector, and one at each end that goes by single elements.
-_LEAST_SHIFTED_VECTORS = 4
+# L1 holds this many lines of a larger plane, unless their pitch maps them all to a few cache sets.
+_CACHED_LINES, _CONFLICT_PITCH = 128, 256
+# Casts from 8 bytes take many instructions, and only the largest tiles have the threads to hide
+# them.
+_MIN_CAST_SIDE = 256
+# In a shorter row, the partial fragments at its ends cost more than vectorised accesses gain.
+_MIN_UNALIGNED_BYTES = 128
+# The shifted kernel needs room for `out`'s misaligned start, one whole vector, and one vector's
+# worth of scalar accesses at each end.
+_MIN_SHIFTED_VECTORS = 4
 
 
 def _is_mixed(problem: VaddProblem) -> bool:
@@ -60,89 +61,89 @@ def _is_mixed(problem: VaddProblem) -> bool:
 
 
 def _word_bytes(problem: VaddProblem) -> int:
-    return max(problem.widest, 4) if _is_mixed(problem) else problem.widest
+    return max(problem.max_itemsize, 4) if _is_mixed(problem) else problem.max_itemsize
 
 
-def _chunk_size(problem: VaddProblem, kernel: str) -> int:
-    return 1 if kernel.endswith("single") else VECTOR_BYTES // _word_bytes(problem)
+def _fragment_size(problem: VaddProblem, kernel: str) -> int:
+    return 1 if kernel.endswith("scalar") else VECTOR_BYTES // _word_bytes(problem)
 
 
-def _is_whole(problem: VaddProblem, down: int | None) -> bool:
-    """Whether every operand is broadcast, or lies in aligned vectors along the row or `down`."""
+def _is_aligned(problem: VaddProblem, y_axis: int | None) -> bool:
+    """Whether every operand is broadcast, or has aligned vectors along the row or `y_axis`."""
     size = VECTOR_BYTES // _word_bytes(problem)
 
-    def is_whole(operand: int) -> bool:
-        along = down if operand and down and problem.is_turned(operand, down) else 0
-        whole = problem.is_aligned(operand, along, size) and problem.axes[along].size % size == 0
-        return whole or problem.axes[0].strides[operand] == 0
+    def is_aligned(operand: int) -> bool:
+        along = y_axis if operand and y_axis and problem.is_transposed(operand, y_axis) else 0
+        aligned = problem.is_aligned(operand, along, size) and problem.axes[along].size % size == 0
+        return aligned or problem.axes[0].strides[operand] == 0
 
-    return all(map(is_whole, range(3)))
+    return all(map(is_aligned, range(3)))
 
 
-def _tile(problem: VaddProblem, down: int, config: Config) -> tuple[int, int]:
-    size = _chunk_size(problem, config.kernel)
-    elements = config.threads * CHUNKS[config.kernel] * size
+def _tile(problem: VaddProblem, y_axis: int, config: Config) -> tuple[int, int]:
+    size = _fragment_size(problem, config.kernel)
+    elements = config.threads * FRAGMENTS[config.kernel] * size
     aim = min(max(config.column_bytes // _word_bytes(problem), size), elements // size)
-    return tile_shape(elements, aim, problem.axes[0].size, problem.axes[down].size)
+    return tile_shape(elements, aim, problem.axes[0].size, problem.axes[y_axis].size)
 
 
-def _stays_cached(problem: VaddProblem, down: int) -> bool:
-    """Whether a walk along `out`'s rows finds the turned inputs in L1."""
-    row, between = problem.axes[0], problem.axes[1:down]
-    pitch = max(row.strides) * problem.widest
-    turned = [operand for operand in (1, 2) if problem.is_turned(operand, down)]
-    if any(axis.strides[operand] for axis in between for operand in turned):
+def _stays_cached(problem: VaddProblem, y_axis: int) -> bool:
+    """Whether reading in the order of `out`'s rows finds the transposed inputs in L1."""
+    row, between = problem.axes[0], problem.axes[1:y_axis]
+    pitch = max(row.strides) * problem.max_itemsize
+    transposed = [operand for operand in (1, 2) if problem.is_transposed(operand, y_axis)]
+    if any(axis.strides[operand] for axis in between for operand in transposed):
         return False
-    lines_fit = row.size <= _CACHED_LINES and pitch % _COLLIDING_PITCH != 0
+    lines_fit = row.size <= _CACHED_LINES and pitch % _CONFLICT_PITCH != 0
     return lines_fit or row.size * pitch <= _CACHED_PLANE_BYTES
 
 
-def _choose_tiles(problem: VaddProblem, down: int, is_large: bool) -> Config | None:
+def _choose_tiles(problem: VaddProblem, y_axis: int, is_large: bool) -> Config | None:
     """None if the planes are too small for any tile."""
-    if problem.axes[0].size < _NARROWEST or problem.axes[down].size < _LOWEST:
+    if problem.axes[0].size < _MIN_PLANE_WIDTH or problem.axes[y_axis].size < _MIN_PLANE_HEIGHT:
         return None
-    kernel = "vadd_tiles_whole" if _is_whole(problem, down) else "vadd_tiles_single"
-    is_single = kernel == "vadd_tiles_single"
-    if (is_single or down > 1) and _stays_cached(problem, down):
+    kernel = "vadd_tiles_aligned" if _is_aligned(problem, y_axis) else "vadd_tiles_scalar"
+    is_scalar = kernel == "vadd_tiles_scalar"
+    if (is_scalar or y_axis > 1) and _stays_cached(problem, y_axis):
         return None
-    is_small = is_single or min(problem.axes[0].size, problem.axes[down].size) < _LEAST_CAST_SIDE
+    is_small = is_scalar or min(problem.axes[0].size, problem.axes[y_axis].size) < _MIN_CAST_SIDE
     if is_small and _is_mixed(problem) and _word_bytes(problem) == 8:
         return None
     # Larger tiles read longer runs; smaller ones spread a small problem over the card.
     configs = [Config(kernel, threads) for threads in (128, 64, 32)]
-    if is_large and kernel == "vadd_tiles_whole":
+    if is_large and kernel == "vadd_tiles_aligned":
         configs.insert(0, Config(kernel, 256, column_bytes=256))
     elif is_large and _word_bytes(problem) < 8:
         configs.insert(0, Config(kernel, 256))
 
     def filled(config: Config) -> int:
-        sizes = problem.axes[0].size, problem.axes[down].size
-        return min(percent_filled(_tile(problem, down, config), *sizes), _WELL_FILLED)
+        sizes = problem.axes[0].size, problem.axes[y_axis].size
+        return min(percent_filled(_tile(problem, y_axis, config), *sizes), _WELL_FILLED)
 
     best = max(configs, key=filled)
-    return best if filled(best) >= _LEAST_FILLED else None
+    return best if filled(best) >= _MIN_FILLED else None
 
 
 def choose_config(problem: VaddProblem, card: Card) -> Config:
     row, size = problem.axes[0], VECTOR_BYTES // _word_bytes(problem)
-    is_large = problem.elements > size * card.num_sms * _RESIDENT_THREADS
-    down = problem.turning_axis()
-    if down and (tiles := _choose_tiles(problem, down, is_large)):
+    is_large = problem.elements > size * card.num_sms * _THREADS_PER_SM
+    y_axis = problem.transposed_axis()
+    if y_axis and (tiles := _choose_tiles(problem, y_axis, is_large)):
         return tiles
     is_dense = len(problem.axes) == 1 and row.strides == (1, 1, 1) and not _is_mixed(problem)
     is_aligned = all(problem.is_aligned(i, 0, size) for i in range(3))
-    if is_dense and row.size >= (size if is_aligned else _LEAST_SHIFTED_VECTORS * size):
+    if is_dense and row.size >= (size if is_aligned else _MIN_SHIFTED_VECTORS * size):
         kernel = "vadd_dense" if is_aligned else "vadd_dense_shifted"
         return Config(kernel, 128 if size >= 8 else 256)
-    if _is_whole(problem, None):
-        return Config("vadd_rows_whole", 256)
-    is_long = row.size * _word_bytes(problem) >= _LEAST_RAGGED_BYTES
-    if max(row.strides) == 1 and is_long and size > 2:  # Chunks of two elements gain nothing.
-        return Config("vadd_rows_ragged", 256)
-    return Config("vadd_rows_single", 256)
+    if _is_aligned(problem, None):
+        return Config("vadd_rows_aligned", 256)
+    is_long = row.size * _word_bytes(problem) >= _MIN_UNALIGNED_BYTES
+    if max(row.strides) == 1 and is_long and size > 2:  # Vectors of two elements gain nothing.
+        return Config("vadd_rows_unaligned", 256)
+    return Config("vadd_rows_scalar", 256)
 
 
-def _walk(axes: Sequence[Axis]) -> Settings:
+def _outer_axes(axes: Sequence[Axis]) -> Settings:
     return {
         "outer_sizes": [axis.size for axis in axes],
         "outer_strides": [stride for axis in axes for stride in axis.strides],
@@ -152,7 +153,7 @@ def _walk(axes: Sequence[Axis]) -> Settings:
 def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Settings:
     # The aligned vectors around a shifted input's first and last would reach outside it.
     margin = size if config.kernel == "vadd_dense_shifted" else 0
-    head = margin + -problem.operands[0].misalignment % VECTOR_BYTES // problem.widest
+    head = margin + -problem.operands[0].misalignment % VECTOR_BYTES // problem.max_itemsize
     vectors, rest = divmod(problem.elements - head - margin, size)
     return {
         "blocks": ceil_div(head + vectors + rest + margin, config.threads),
@@ -160,51 +161,51 @@ def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Setti
         "vectors": vectors,
         "tail": rest + margin,
         # Where L2 has room for the result but not for all three, the inputs are evicted first.
-        "evicts_first": card.l2_bytes // 8 < vectors * VECTOR_BYTES < card.l2_bytes,
+        "evict_first": card.l2_bytes // 8 < vectors * VECTOR_BYTES < card.l2_bytes,
     }
 
 
-def _rows(problem: VaddProblem, config: Config, chunks: int, size: int) -> Settings:
+def _rows(problem: VaddProblem, config: Config, fragments: int, size: int) -> Settings:
     row = problem.axes[0]
     # A row that starts inside one of out's vectors may reach into one more.
     per_row = ceil_div(row.size + (0 if problem.is_aligned(0, 0, size) else size - 1), size)
     count = per_row * (problem.elements // row.size)
     return {
-        "blocks": ceil_div(count, config.threads * chunks),
+        "blocks": ceil_div(count, config.threads * fragments),
         "steps": row.strides,
         "length": row.size,
-        "chunks_per_row": per_row,
-        "chunk_count": count,
-        **_walk(problem.outer_axes()),
+        "fragments_per_row": per_row,
+        "num_fragments": count,
+        **_outer_axes(problem.outer_axes()),
     }
 
 
-def _tiles(problem: VaddProblem, down: int, config: Config, size: int) -> Settings:
-    x, y, outer = problem.axes[0], problem.axes[down], problem.outer_axes(down)
-    width, height = _tile(problem, down, config)
+def _tiles(problem: VaddProblem, y_axis: int, config: Config, size: int) -> Settings:
+    x, y, outer = problem.axes[0], problem.axes[y_axis], problem.outer_axes(y_axis)
+    width, height = _tile(problem, y_axis, config)
     tiles = ceil_div(x.size, width), ceil_div(y.size, height)
-    turned = [operand for operand in (1, 2) if problem.is_turned(operand, down)]
+    transposed = [operand for operand in (1, 2) if problem.is_transposed(operand, y_axis)]
     return {
         "blocks": math.prod(tiles) * math.prod(axis.size for axis in outer),
         "sizes": (x.size, y.size),
         "strides": x.strides + y.strides,
-        "tile_bits": [(side // size).bit_length() - 1 for side in (width, height)],
+        "log2_tile": [(side // size).bit_length() - 1 for side in (width, height)],
         "tiles": tiles,
-        "slots": [turned.index(operand) if operand in turned else -1 for operand in (1, 2)],
-        "shared_bytes": len(turned) * width * height * _word_bytes(problem),
-        **_walk(outer),
+        "slots": [transposed.index(operand) if operand in transposed else -1 for operand in (1, 2)],
+        "shared_bytes": len(transposed) * width * height * _word_bytes(problem),
+        **_outer_axes(outer),
     }
 
 
 def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Config) -> Step:
     kernel, operands = config.kernel, problem.operands
-    size, down = _chunk_size(problem, kernel), problem.turning_axis()
+    size, y_axis = _fragment_size(problem, kernel), problem.transposed_axis()
     if kernel.startswith("vadd_dense"):
         shape = _dense(problem, card, config, size)
-    elif down and kernel.startswith("vadd_tiles"):
-        shape = _tiles(problem, down, config, size)
+    elif y_axis and kernel.startswith("vadd_tiles"):
+        shape = _tiles(problem, y_axis, config, size)
     else:
-        shape = _rows(problem, config, CHUNKS[kernel], size)
+        shape = _rows(problem, config, FRAGMENTS[kernel], size)
     buffers = [
         Buffer(name, start * each.dtype.itemsize)
         for name, start, each in zip(("out", "a", "b"), starts, operands, strict=True)
@@ -220,18 +221,18 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Confi
         "mixed": _is_mixed(problem),
         "word_bytes": _word_bytes(problem),
         "threads": config.threads,
-        "chunks": CHUNKS[kernel],
+        "fragments": FRAGMENTS[kernel],
     }
     return Step(kernel, buffers, {**settings, **shape})
 
 
 def plan(
-    problem: VaddProblem, card: Card, config: Config | None = None, limit: int = PIECE_ELEMENTS
+    problem: VaddProblem, card: Card, config: Config | None = None, limit: int = MAX_LAUNCH_ELEMENTS
 ) -> Plan:
-    """One launch for each piece of `limit` elements. `config` forces their kernel and shape."""
+    """One launch for each part of `limit` elements. `config` forces their kernel and shape."""
     return Plan(
         [
-            _step(starts, piece, card, config or choose_config(piece, card))
-            for starts, piece in problem.pieces(limit)
+            _step(starts, part, card, config or choose_config(part, card))
+            for starts, part in problem.split_for_32bit_indexing(limit)
         ]
     )

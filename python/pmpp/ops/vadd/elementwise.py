@@ -27,15 +27,15 @@ def broadcast_shape(name: str, a: torch.Tensor, b: torch.Tensor) -> tuple[int, .
     return tuple(shape)
 
 
-def _packed(shape: Sequence[int], fastest_first: Iterable[int]) -> tuple[int, ...]:
+def _dense_strides(shape: Sequence[int], fastest_first: Iterable[int]) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for dim in fastest_first:
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
 
 
-def _is_packed(tensor: torch.Tensor, fastest_first: Iterable[int]) -> bool:
-    expected = _packed(tensor.shape, fastest_first)
+def _is_dense(tensor: torch.Tensor, fastest_first: Iterable[int]) -> bool:
+    expected = _dense_strides(tensor.shape, fastest_first)
     return all(
         holds(size == 1) or holds(stride == wanted)
         for size, stride, wanted in zip(tensor.shape, tensor.stride(), expected, strict=True)
@@ -43,17 +43,17 @@ def _is_packed(tensor: torch.Tensor, fastest_first: Iterable[int]) -> bool:
 
 
 def _order(shape: Sequence[int], *tensors: torch.Tensor) -> list[int]:
-    """Dimensions, fastest first. The first tensor that is not broadcast along two orders them."""
+    """Dimensions, fastest first. The first tensor that is broadcast in neither orders a pair."""
     rank = len(shape)
-    voters = []
+    all_strides = []
     for tensor in tensors:
         missing = rank - tensor.dim()
         own = zip(tensor.shape, tensor.stride(), shape[missing:], strict=True)
         kept = [0 if holds(n == 1) and not holds(full == 1) else step for n, step, full in own]
-        voters.append([0] * missing + kept)
+        all_strides.append([0] * missing + kept)
 
     def is_slower(first: int, second: int) -> bool | None:
-        for strides in voters:
+        for strides in all_strides:
             if holds(strides[first] == 0) or holds(strides[second] == 0):
                 continue
             if holds(strides[first] < strides[second]):
@@ -80,14 +80,14 @@ def result_strides(shape: Sequence[int], a: torch.Tensor, b: torch.Tensor) -> tu
     row_major = list(reversed(range(len(shape))))
     contiguous = contiguous_strides(shape)
     if _equal(a.shape, b.shape):
-        if holds(a.numel() == 0) or (_is_packed(a, row_major) and _is_packed(b, row_major)):
+        if holds(a.numel() == 0) or (_is_dense(a, row_major) and _is_dense(b, row_major)):
             return contiguous
         channels_last = [1, 3, 2, 0]
-        if len(shape) == 4 and _is_packed(a, channels_last) and _is_packed(b, channels_last):
-            return _packed(shape, channels_last)
+        if len(shape) == 4 and _is_dense(a, channels_last) and _is_dense(b, channels_last):
+            return _dense_strides(shape, channels_last)
         if _equal(a.stride(), b.stride()):
             rank = [sum(holds(other < own) for other in a.stride()) for own in a.stride()]
-            if _is_packed(a, sorted(row_major, key=rank.__getitem__)):
+            if _is_dense(a, sorted(row_major, key=rank.__getitem__)):
                 return a.stride()
     order = _order(shape, a, b)
-    return contiguous if order == row_major else _packed(shape, order)
+    return contiguous if order == row_major else _dense_strides(shape, order)

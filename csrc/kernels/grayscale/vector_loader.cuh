@@ -1,4 +1,4 @@
-// A thread's run of consecutive image bytes, read as aligned vectors wherever it starts.
+// Loads a thread's consecutive image bytes as aligned vectors, whatever their own alignment.
 #pragma once
 
 #include "../shift.cuh"
@@ -7,11 +7,12 @@
 namespace pmpp::grayscale {
 
 // The addresses from the image's first element to just past its last. No load leaves them.
-struct Span {
+struct Bounds {
   const uint8_t *begin, *end;
 };
 
-// The vector at `address`, with zeros outside bytes `begin` to `end`. Few threads need it.
+// The vector at `address`, with zeros outside bytes `begin` to `end`. It is not inlined, since only
+// the threads at the image's two ends call it.
 template <int kWords>
 __device__ __noinline__ Vector<uint32_t, kWords> load_clipped(const uint8_t* address, int begin,
                                                               int end) {
@@ -23,24 +24,24 @@ __device__ __noinline__ Vector<uint32_t, kWords> load_clipped(const uint8_t* add
   return words;
 }
 
-// `kVectors` vectors of `kWords` 32-bit words. A misaligned run takes one more load, and is then
-// shifted into place in registers.
+// `kVectors` vectors of `kWords` 32-bit words. A misaligned address takes one more load, and the
+// words are then shifted into place in registers.
 template <int kWords, int kVectors>
-class Run {
+class VectorLoader {
  public:
   __device__ __forceinline__ void locate(const void* start) {
-    skew_ = reinterpret_cast<uintptr_t>(start) % kBytes;
-    first_ = static_cast<const uint8_t*>(start) - skew_;
+    shift_ = reinterpret_cast<uintptr_t>(start) % kBytes;
+    first_ = static_cast<const uint8_t*>(start) - shift_;
   }
 
-  __device__ __forceinline__ void load(Span span) {
-    if (__builtin_expect(inside(span), true)) {
+  __device__ __forceinline__ void load(Bounds bounds) {
+    if (__builtin_expect(inside(bounds), true)) {
       const auto* vectors = reinterpret_cast<const Words*>(first_);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) put(v, vectors[v]);
-      if (skew_) put(kVectors, vectors[kVectors]);
+      if (shift_) put(kVectors, vectors[kVectors]);
     } else {
-      const int begin = place_of(span.begin), end = place_of(span.end);
+      const int begin = clamped_offset(bounds.begin), end = clamped_offset(bounds.end);
 #pragma unroll
       for (int v = 0; v <= kVectors; ++v) {
         put(v, load_clipped<kWords>(first_ + v * kBytes, begin - v * kBytes, end - v * kBytes));
@@ -48,9 +49,9 @@ class Run {
     }
   }
 
-  // Apart from `load`, so that all of a thread's loads are in flight before it waits for one.
+  // This is separate from `load`, so that all of a thread's loads are in flight before it waits.
   __device__ __forceinline__ void align() {
-    if (skew_) drop_bytes<kWords>(words_, skew_);
+    if (shift_) drop_bytes<kWords>(words_, shift_);
   }
 
   template <typename T>
@@ -70,14 +71,14 @@ class Run {
   using Words = Vector<uint32_t, kWords>;
   static constexpr int kBytes = sizeof(Words);
 
-  __device__ __forceinline__ bool inside(Span span) const {
-    return first_ >= span.begin && first_ + (kVectors + (skew_ != 0)) * kBytes <= span.end;
+  __device__ __forceinline__ bool inside(Bounds bounds) const {
+    return first_ >= bounds.begin && first_ + (kVectors + (shift_ != 0)) * kBytes <= bounds.end;
   }
 
   // Where `address` lies among the bytes that `load` may read, or the nearer end of them.
-  __device__ __forceinline__ int place_of(const uint8_t* address) const {
-    const int64_t place = address - first_;
-    return place < 0 ? 0 : place < sizeof(words_) ? place : sizeof(words_);
+  __device__ __forceinline__ int clamped_offset(const uint8_t* address) const {
+    const int64_t offset = address - first_;
+    return offset < 0 ? 0 : offset < sizeof(words_) ? offset : sizeof(words_);
   }
 
   __device__ __forceinline__ void put(int vector, Words loaded) {
@@ -86,7 +87,7 @@ class Run {
   }
 
   const uint8_t* first_;
-  uint32_t skew_;
+  uint32_t shift_;
   uint32_t words_[(kVectors + 1) * kWords];
 };
 

@@ -1,5 +1,6 @@
-// The arithmetic of vadd. Elements travel as unsigned words and their dtype is a run-time value:
-// a branch that a whole grid takes alike is cheap, and a kernel for each mix of dtypes is not.
+// The arithmetic of vadd. Elements are held in unsigned words, and their dtype is a run-time value.
+// A branch that is uniform over the grid costs little, while a kernel for each mix of dtypes would
+// take too long to compile.
 #pragma once
 
 #include <cmath>
@@ -9,13 +10,13 @@
 namespace pmpp::vadd {
 
 // With a size in bytes, a kind names a dtype.
-enum class Kind : uint32_t { kFloat, kBrainFloat, kSigned, kUnsigned, kBool };
+enum class Kind : uint32_t { kFloat, kBFloat, kSigned, kUnsigned, kBool };
 
 struct Dtype {
   Kind kind;
   uint32_t bytes;
 
-  __host__ __device__ bool is_floating() const { return kind <= Kind::kBrainFloat; }
+  __host__ __device__ bool is_floating() const { return kind <= Kind::kBFloat; }
 };
 
 // Replaces each word by `function` of its lowest bits, read as a `From`.
@@ -60,7 +61,7 @@ __host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype
   const bool to_double = sizeof(Word) == 8 && to.bytes == 8;
 
   if (from.is_floating()) {
-    if (from.kind == Kind::kBrainFloat) {
+    if (from.kind == Kind::kBFloat) {
       convert_each<float, __nv_bfloat16>(words);
     } else if (from.bytes == 2) {
       convert_each<float, __half>(words);
@@ -87,7 +88,7 @@ __host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype
     }
   }
 
-  if (to.kind == Kind::kBrainFloat) {
+  if (to.kind == Kind::kBFloat) {
     convert_each<__nv_bfloat16, float>(words);
   } else if (to.bytes == 2) {
     convert_each<__half, float>(words);
@@ -96,12 +97,13 @@ __host__ __device__ __forceinline__ void cast(Vector<Word, kCount>& words, Dtype
 
 // A register full of copies of the lowest `kBytes` of `bits`.
 template <int kBytes>
-__device__ __forceinline__ uint32_t repeated(uint32_t bits) {
+__device__ __forceinline__ uint32_t splat(uint32_t bits) {
   return kBytes < 4 ? __byte_perm(bits, 0, kBytes == 1 ? 0 : 0x1010) : bits;
 }
 
-// `a + alpha * b` in one dtype. 16-bit floats are summed in fp32, and so are the scalars' bits.
-struct Sum {
+// `a + alpha * b` in one dtype. 16-bit floats are added in fp32, so for them `alpha` and
+// `host_value` hold the bits of an fp32.
+struct AddOp {
   uint64_t alpha;
   // The value of an operand on the host, which torch does not round to a 16-bit float first.
   uint64_t host_value;
@@ -131,7 +133,8 @@ struct Sum {
           sum[i] = to_word<Word>(convert<Element>(function(x, scale, y)));
         }
       };
-      // Narrow elements are so many that choosing each would take as long as adding it.
+      // With 16-bit elements, a select for each would cost as much as its add. So the usual case,
+      // with no operand on the host, gets its own code.
       sizeof(Word) == 2 && !a_on_host && !b_on_host ? add_all(false, false)
                                                     : add_all(a_on_host, b_on_host);
       return sum;
@@ -144,7 +147,7 @@ struct Sum {
 
     if constexpr (kMinBytes <= 2 && sizeof(Word) >= 2) {
       if (is(Kind::kFloat, 2)) return add(__half{}, float{}, fused);
-      if (is(Kind::kBrainFloat, 2)) return add(__nv_bfloat16{}, float{}, fused);
+      if (is(Kind::kBFloat, 2)) return add(__nv_bfloat16{}, float{}, fused);
     }
     if constexpr (kMinBytes <= 4 && sizeof(Word) >= 4) {
       if (is(Kind::kFloat, 4)) return add(float{}, float{}, fused);
@@ -162,13 +165,14 @@ struct Sum {
   }
 
  private:
-  // Four bytes to a register. Every other one has room for its product, which never carries on.
+  // Adds four bytes in each register. The even and the odd bytes are spread into 16-bit halves, so
+  // that no product carries into its neighbour.
   template <int kCount>
   __device__ __forceinline__ Vector<uint32_t, kCount> add_bytes(Vector<uint32_t, kCount> a,
                                                                 const Vector<uint32_t, kCount>& b,
                                                                 bool a_on_host,
                                                                 bool b_on_host) const {
-    const uint32_t scale = alpha & 0xff, host = repeated<1>(host_value);
+    const uint32_t scale = alpha & 0xff, host = splat<1>(host_value);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const uint32_t x = a_on_host ? host : a[i], y = b_on_host ? host : b[i];

@@ -1,51 +1,54 @@
-// Sums of a function of each element of a row, and all that is made of them: means, variances,
-// norms and softmax. A first pass may find the row's centre, its mean or its maximum.
+// Row-wise reductions of the form `finish(sum(term(x - centre)) / divisor)`: sums, means,
+// variances, norms and softmax. A first pass over the row may find the centre, which is its mean or
+// its maximum.
 #pragma once
 
 #include <algorithm>
 #include <stdexcept>
 
+#include "softmax_sum.cuh"
 #include "tree.cuh"
-#include "weights.cuh"
 
 namespace pmpp::reduce {
 namespace {
 
-// Each in the order of its names in `prepare_fold`.
+// Each enum is in the order of its names in `prepare_reduce`.
 enum class Centre { kNone, kMean, kMax, kGiven };
-enum class Term { kValue, kMax, kSquare, kAbs, kPower, kExp, kWeight };
+enum class Term { kValue, kMax, kSquare, kAbs, kPower, kExp, kFixedPointExp };
 enum class Finish { kNone, kSqrt, kRoot, kLog, kSoftmax, kLogSoftmax };
 
-struct FoldParams {
+struct ReduceParams {
   Rows rows;
   Output out;
-  Team team;
+  ThreadMap map;
   Centre centre;
   Term term;
   Finish finish;
-  // A part takes every `1 << part_bits`th element of its row.
-  int part_bits;
-  int64_t length, x_step, out_step;
+  // A long row may be split among CTAs. A split takes every 2^log2_splits-th element.
+  int log2_splits;
+  int64_t length, x_stride, out_stride;
   // Whether a centre that is infinite counts as zero, as in logsumexp.
-  bool tames_centre;
+  bool zeroes_infinite_centre;
   float divisor = 1, power = 1;
   const void* x = nullptr;
   const float* centres = nullptr;
 };
 
-__device__ __noinline__ float raise(float value, float power) { return powf(fabsf(value), power); }
+__device__ __noinline__ float abs_pow(float value, float power) {
+  return powf(fabsf(value), power);
+}
 
 template <typename T, int kWidth>
-__device__ __forceinline__ float fold_row(const Row<T, kWidth>& row, const Team& team, Term term,
-                                          float centre, float power) {
-  float sums[kWidth], pending[kMaxLeafBits][kWidth];
-  const auto add = [&](auto function) { fold_own(row, team, function, Add{}, sums, pending); };
+__device__ __forceinline__ float reduce_row(const Row<T, kWidth>& row, const ThreadMap& map,
+                                            Term term, float centre, float power) {
+  float acc[kWidth], stack[kMaxLog2Leaves][kWidth];
+  const auto add = [&](auto function) { thread_reduce(row, map, function, Add{}, acc, stack); };
   const auto same = [](float value) { return value; };
   if (term == Term::kMax) {
-    fold_own(row, team, same, Max{}, sums, pending);
-    return fold_team(team, Max{}, sums);
-  } else if (term == Term::kWeight) {
-    return sum_weights(row, team, centre);
+    thread_reduce(row, map, same, Max{}, acc, stack);
+    return cta_reduce(map, Max{}, acc);
+  } else if (term == Term::kFixedPointExp) {
+    return softmax_sum(row, map, centre);
   } else if (term == Term::kValue) {
     add(same);
   } else if (term == Term::kSquare) {
@@ -53,28 +56,28 @@ __device__ __forceinline__ float fold_row(const Row<T, kWidth>& row, const Team&
   } else if (term == Term::kAbs) {
     add([](float value) { return fabsf(value); });
   } else if (term == Term::kPower) {
-    add([=](float value) { return raise(value, power); });
+    add([=](float value) { return abs_pow(value, power); });
   } else {
     add([=](float value) { return expf(value - centre); });
   }
   // A sum of negative zeros is positive, with or without padding.
-  return __fadd_rn(fold_team(team, Add{}, sums), 0.0f);
+  return __fadd_rn(cta_reduce(map, Add{}, acc), 0.0f);
 }
 
 template <typename Out, typename T, int kWidth>
-__device__ __forceinline__ void write_softmax(const FoldParams& params, const Row<T, kWidth>& row,
+__device__ __forceinline__ void write_softmax(const ReduceParams& params, const Row<T, kWidth>& row,
                                               int64_t first, float centre, float total) {
   using Results = Vector<Out, kWidth>;
   const bool is_log = params.finish == Finish::kLogSoftmax;
   const float factor = is_log ? logf(total) : 1.0f / total;
-  Out* const out = static_cast<Out*>(params.out.data) + first - row.begin * params.out_step;
+  Out* const out = static_cast<Out*>(params.out.data) + first - row.begin * params.out_stride;
   const bool is_aligned =
-      params.out_step == 1 && reinterpret_cast<uintptr_t>(out) % alignof(Results) == 0;
-  const int64_t gap = int64_t{kWidth} << params.team.lane_bits;
-  int64_t at = params.team.lane() * kWidth;
-  for (Vector<T, kWidth> next = row.load(at); at < row.end; at += gap) {
+      params.out_stride == 1 && reinterpret_cast<uintptr_t>(out) % alignof(Results) == 0;
+  const int64_t stride = int64_t{kWidth} << params.map.log2_lanes;
+  int64_t at = params.map.lane() * kWidth;
+  for (Vector<T, kWidth> next = row.load(at); at < row.end; at += stride) {
     const Vector<T, kWidth> raw = next;
-    next = row.load(at + gap);
+    next = row.load(at + stride);
     Results results;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -87,46 +90,47 @@ __device__ __forceinline__ void write_softmax(const FoldParams& params, const Ro
     } else {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        if (row.has(at + i)) out[(at + i) * params.out_step] = results[i];
+        if (row.has(at + i)) out[(at + i) * params.out_stride] = results[i];
       }
     }
   }
 }
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kMaxThreads) fold(const __grid_constant__ FoldParams params) {
+__global__ void __launch_bounds__(kMaxThreads)
+    reduce_rows(const __grid_constant__ ReduceParams params) {
   ptx::pdl_launch_dependents();
-  // A thread with no row takes an empty one, since the others wait for it.
-  const bool has_row = params.team.row() < params.rows.count;
-  const Place place = params.rows[has_row ? params.team.row() : 0];
-  const int64_t length = ((params.length - 1 - place.part) >> params.part_bits) + 1;
-  const Row<T, kWidth> row(static_cast<const T*>(params.x) + place.x, has_row ? length : 0,
-                           params.x_step);
+  // A thread past the last row reduces an empty one, since it must reach the CTA's barriers.
+  const bool has_row = params.map.row() < params.rows.count;
+  const Offsets offsets = params.rows[has_row ? params.map.row() : 0];
+  const int64_t length = ((params.length - 1 - offsets.split) >> params.log2_splits) + 1;
+  const Row<T, kWidth> row(static_cast<const T*>(params.x) + offsets.x, has_row ? length : 0,
+                           params.x_stride);
   ptx::pdl_wait();
 
-  float centre = params.centre == Centre::kGiven ? params.centres[place.centre] : 0.0f, total;
+  float centre = params.centre == Centre::kGiven ? params.centres[offsets.centre] : 0.0f, total;
   bool is_centred = params.centre == Centre::kNone || params.centre == Centre::kGiven;
 #pragma unroll 1
   for (;; is_centred = true) {
-    if (params.tames_centre && isinf(centre)) centre = 0.0f;
+    if (params.zeroes_infinite_centre && isinf(centre)) centre = 0.0f;
     const Term first = params.centre == Centre::kMax ? Term::kMax : Term::kValue;
-    total = fold_row(row, params.team, is_centred ? params.term : first, centre, params.power);
+    total = reduce_row(row, params.map, is_centred ? params.term : first, centre, params.power);
     if (is_centred) break;
     centre = params.centre == Centre::kMax ? total : total / static_cast<float>(length);
   }
 
   if (params.finish == Finish::kSoftmax || params.finish == Finish::kLogSoftmax) {
     if (sizeof(T) < 4 && params.out.dtype == Output::Dtype::kFloat32) {
-      write_softmax<float>(params, row, place.out, centre, total);
+      write_softmax<float>(params, row, offsets.out, centre, total);
     } else {
-      write_softmax<T>(params, row, place.out, centre, total);
+      write_softmax<T>(params, row, offsets.out, centre, total);
     }
-  } else if (has_row && params.team.lane() == 0) {
+  } else if (has_row && params.map.lane() == 0) {
     total /= params.divisor;
     if (params.finish == Finish::kSqrt) total = sqrtf(total);
-    if (params.finish == Finish::kRoot) total = raise(total, 1.0f / params.power);
+    if (params.finish == Finish::kRoot) total = abs_pow(total, 1.0f / params.power);
     if (params.finish == Finish::kLog) total = __fadd_rn(logf(total), centre);
-    params.out.store(place.out, total);
+    params.out.store(offsets.out, total);
   }
 }
 
@@ -139,30 +143,31 @@ Choice choose(const Settings& settings, const char* name, std::initializer_list<
 
 // The buffers are x, out and the centres. The scalar is a variance's correction or a norm's power.
 template <typename T, int kWidth>
-Step prepare_fold(const Settings& settings) {
+Step prepare_reduce(const Settings& settings) {
   const auto small = [&](const char* name) { return static_cast<int>(settings.integer(name)); };
-  const FoldParams planned{
+  const ReduceParams planned{
       Rows(settings),
       Output(settings),
-      {small("lane_bits"), small("across_bits"), small("leaf_bits")},
+      {small("log2_lanes"), small("log2_lane_stride"), small("log2_leaves")},
       choose<Centre>(settings, "centre", {"none", "mean", "max", "given"}),
-      choose<Term>(settings, "term", {"value", "max", "square", "abs", "power", "exp", "weight"}),
+      choose<Term>(settings, "term",
+                   {"value", "max", "square", "abs", "power", "exp", "fixed_point_exp"}),
       choose<Finish>(settings, "finish", {"none", "sqrt", "root", "log", "softmax", "log_softmax"}),
-      small("part_bits"),
+      small("log2_splits"),
       settings.integer("length"),
-      settings.integer("x_step"),
-      settings.integer("out_step"),
-      small("tames_centre") != 0};
+      settings.integer("x_stride"),
+      settings.integer("out_stride"),
+      small("zeroes_infinite_centre") != 0};
   const int threads = small("threads");
-  const Launcher launch(fold<T, kWidth>, settings.integer("blocks"), threads,
+  const Launcher launch(reduce_rows<T, kWidth>, settings.integer("blocks"), threads,
                         threads * std::max(kWidth * sizeof(float), sizeof(uint64_t)));
   const double divisor = settings.integer("divisor");
-  return [=, corrects = small("corrects")](const Call& call) {
-    FoldParams params = planned;
+  return [=, subtracts_correction = small("subtracts_correction")](const Call& call) {
+    ReduceParams params = planned;
     params.x = call.buffers[0];
     params.out.data = call.buffers[1];
     params.centres = static_cast<const float*>(call.buffers[2]);
-    params.divisor = corrects ? std::max(divisor - call.scalars[0], 0.0) : divisor;
+    params.divisor = subtracts_correction ? std::max(divisor - call.scalars[0], 0.0) : divisor;
     params.power = call.scalars[0];
     launch(&params, call);
   };

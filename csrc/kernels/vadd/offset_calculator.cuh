@@ -1,26 +1,26 @@
-// From the index of a row, or of a plane of tiles, to where it starts in each operand.
+// Maps the linear index of a row, or of a plane of tiles, to its offset in each operand.
 #pragma once
 
 #include "../divider.cuh"
 #include "../step.h"
-#include "chunk.cuh"
+#include "fragment.cuh"
 
 namespace pmpp::vadd {
 
-using Offsets = Vector<int, 4>;  // One for each role; the fourth makes it a power of two.
+using Offsets = Vector<int, 4>;  // One for each operand, padded to a power of two.
 
-// The strides that the setting `name` gives for an axis, which are three numbers an axis.
+// The operands' strides along one axis. The setting `name` holds three numbers for each axis.
 inline Offsets strides_of(const Settings& settings, const std::string& name, size_t axis = 0) {
   const auto strides = settings.integers(name);
   Offsets result{};
-  for (int role = 0; role < kRoles; ++role) result[role] = strides.at(axis * kRoles + role);
+  for (int arg = 0; arg < kNumArgs; ++arg) result[arg] = strides.at(axis * kNumArgs + arg);
   return result;
 }
 
-class Walk {
+class OffsetCalculator {
  public:
   // Reads `outer_sizes` and `outer_strides`, fastest axis first.
-  explicit Walk(const Settings& settings) {
+  explicit OffsetCalculator(const Settings& settings) {
     const auto sizes = settings.integers("outer_sizes");
     if (sizes.empty()) return;
     inner_count_ = sizes.size() - 1;
@@ -31,7 +31,8 @@ class Walk {
     }
   }
 
-  // Adds to `offsets`, and uses up `indices`. They go together, so that each axis is read once.
+  // Adds the offsets of `indices` to `offsets`, and overwrites `indices`. Several are done in one
+  // loop, so that each axis is read from constant memory once.
   template <int kCount>
   __device__ __forceinline__ void advance(Offsets (&offsets)[kCount],
                                           uint32_t (&indices)[kCount]) const {
@@ -48,7 +49,7 @@ class Walk {
  private:
   static __device__ __forceinline__ void move(Offsets& offsets, int steps, const int* strides) {
 #pragma unroll
-    for (int role = 0; role < kRoles; ++role) offsets[role] += steps * strides[role];
+    for (int arg = 0; arg < kNumArgs; ++arg) offsets[arg] += steps * strides[arg];
   }
 
   // A launch has at most 2^30 elements, so 30 axes; the row and the slowest are not among these.
@@ -58,7 +59,7 @@ class Walk {
   int inner_count_ = 0;
   struct {
     Divider size;
-    int strides[kRoles];
+    int strides[kNumArgs];
   } inner_[kMaxInner] = {};
 };
 
