@@ -132,8 +132,8 @@ def test_plans_cover_every_element_with_a_legal_launch(kind):
                 assert step.kernel in VARIANTS
                 assert settings["threads"] <= 1024 and 0 < settings["blocks"] < 1 << 31
                 if kind != "cumsum":
-                    leaf = 8 if "single" in step.kernel else 16 if "32" in step.kernel else 32
-                    levels = sum(settings[f"{name}_bits"] for name in ("lane", "leaf", "part"))
+                    leaf = 8 if "scalar" in step.kernel else 16 if "32" in step.kernel else 32
+                    levels = sum(settings[f"log2_{name}"] for name in ("lanes", "leaves", "splits"))
                     assert leaf << levels >= settings["length"]
 
 
