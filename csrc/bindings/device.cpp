@@ -27,10 +27,6 @@ const c10::DispatchKey kDeviceAutocastKey = c10::DispatchKey::AutocastCUDA;
 
 c10::Allocator* device_allocator() { return c10::cuda::CUDACachingAllocator::get(); }
 
-bool is_capturing() {
-  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-}
-
 void prepare_on(c10::DeviceIndex device, c10::function_ref<void()> body) {
   const c10::cuda::CUDAGuard guard(device);
   // Loading a kernel is no work for a stream, so a capture in progress need not object to it.

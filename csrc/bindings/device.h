@@ -15,9 +15,6 @@ extern const c10::DispatchKey kDeviceAutocastKey;
 
 c10::Allocator* device_allocator();
 
-// Whether the current stream is being captured into a graph.
-bool is_capturing();
-
 // Each calls `body` with the device and its primary context current on this thread.
 void prepare_on(c10::DeviceIndex device, c10::function_ref<void()> body);
 void launch_on(c10::DeviceIndex device, c10::function_ref<void(cudaStream_t)> body);

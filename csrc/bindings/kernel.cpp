@@ -1,5 +1,5 @@
 // The kernels on every op's CUDA dispatch keys. Checks and planning stay in Python, which is asked
-// about a call only when its layout is new or its sizes lead the planner a new way.
+// about a call only when its signature is new.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/library.h>
@@ -53,7 +53,7 @@ class Server {
     for (at::Tensor& result : results) stack.emplace_back(std::move(result));
   }
 
-  // Spares a call the trip through Python when autograd has nothing to record, or a linear layer.
+  // Skips Python's autograd kernel if there is nothing to record, or the call is a linear layer's.
   void serve_autograd(c10::DispatchKeySet keys, Stack& stack) {
     if ((keys & c10::after_autograd_keyset).highestPriorityTypeId() == kDeviceKey) {
       const Arguments arguments = torch::jit::last(stack, count_);

@@ -1,4 +1,4 @@
-// Finds the plan for a call: one that is kept, one from a program, or one that Python is asked for.
+// One overload's plans, cached by exact signature. Python plans each call that misses.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -9,7 +9,6 @@
 #include <unordered_map>
 
 #include "plan.h"
-#include "program.h"
 #include "signature.h"
 
 namespace pmpp::bindings {
@@ -20,7 +19,7 @@ constexpr auto kPythonKernel = c10::DispatchKey::CompositeExplicitAutograd;
 class Planner {
  public:
   // `python` is the op that `pmpp.registration.planning` serves for `op`.
-  Planner(c10::OperatorHandle op, c10::OperatorHandle python);
+  Planner(c10::OperatorHandle op, c10::OperatorHandle python) : op_(op), python_(python) {}
 
   // Null when the call is for the Python kernel.
   std::shared_ptr<const Plan> plan_for(Arguments arguments, const at::Tensor* out);
@@ -28,24 +27,14 @@ class Planner {
  private:
   struct Entry {
     std::shared_ptr<const Plan> plan;
-    // Whether it was chosen for a wide range of sizes, and is replaced if this one comes again.
-    bool is_draft;
     std::list<const Signature*>::iterator place;
   };
-
-  struct Text {
-    std::string plan;
-    bool is_draft;
-  };
-
-  Text text_for(Arguments arguments, const at::Tensor* out, bool takes_draft);
 
   const c10::OperatorHandle op_, python_;
   std::mutex mutex_;
   std::unordered_map<Signature, Entry, Signature::Hash> plans_;
   // The keys of `plans_`, least recently used first.
   std::list<const Signature*> order_;
-  Programs programs_, drafts_;
 };
 
 }  // namespace pmpp::bindings

@@ -11,7 +11,7 @@ namespace {
 
 constexpr uintptr_t kVectorBytes = 16;
 
-// Each entry starts with its kind and any length, so different calls never spell the same words.
+// Each entry starts with its kind and its length, so two different calls never give equal words.
 enum class Kind : uint8_t { None, Tensor, Overlap, Bool, Int, Float, Complex, Text, Floats, Ints };
 
 uint64_t head(Kind kind, uint64_t detail = 0) { return static_cast<uint64_t>(kind) | detail << 8; }
@@ -24,15 +24,15 @@ uint64_t bits_of(double value) {
 
 }  // namespace
 
-Signature::Signature(Arguments arguments, const at::Tensor* out, Sizes* sizes) {
+Signature::Signature(Arguments arguments, const at::Tensor* out) {
   // Asking to write ends any copy-on-write sharing, which moves the tensor, so it comes first.
-  const Extent written = out ? add_tensor(*out, out->mutable_data_ptr(), sizes) : Extent{};
+  const Extent written = out ? add_tensor(*out, out->mutable_data_ptr()) : Extent{};
   for (const c10::IValue& argument : arguments) {
     const at::Tensor* tensor = tensor_in(argument);
     if (!tensor) {
       add_option(argument);
     } else if (tensor != out) {
-      const Extent read = add_tensor(*tensor, tensor->const_data_ptr(), sizes);
+      const Extent read = add_tensor(*tensor, tensor->const_data_ptr());
       if (read.begin < written.end && written.begin < read.end) {
         add(head(Kind::Overlap));
         add(read.begin - written.begin);
@@ -50,8 +50,7 @@ inline void Signature::add(uint64_t word) {
   hash_ = (hash_ ^ hash_ >> 32 ^ word) * 0x9e3779b97f4a7c15;
 }
 
-Signature::Extent Signature::add_tensor(const at::Tensor& tensor, const void* address,
-                                        Sizes* apart) {
+Signature::Extent Signature::add_tensor(const at::Tensor& tensor, const void* address) {
   const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   const c10::Device device = tensor.device();
   const c10::ScalarType dtype = tensor.scalar_type();
@@ -66,8 +65,8 @@ Signature::Extent Signature::add_tensor(const at::Tensor& tensor, const void* ad
 
   int64_t elements = 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    for (const int64_t word : {sizes[axis], strides[axis]})
-      apart ? apart->push_back(word) : add(word);
+    add(sizes[axis]);
+    add(strides[axis]);
     elements += (sizes[axis] - 1) * strides[axis];
   }
   if (tensor.numel() == 0) return {};

@@ -10,14 +10,10 @@
 
 namespace pmpp::bindings {
 
-// Each axis's size and then its stride, of `out` and then of the other tensors.
-using Sizes = c10::SmallVector<int64_t, 48>;
-
 class Signature {
  public:
-  // `out` is null when the call allocates its result. If `sizes` is given it takes the sizes and
-  // strides, and the rest is the call's layout.
-  Signature(Arguments arguments, const at::Tensor* out, Sizes* sizes = nullptr);
+  // `out` is null when the call allocates its result.
+  Signature(Arguments arguments, const at::Tensor* out);
 
   bool operator==(const Signature& other) const { return words_ == other.words_; }
 
@@ -32,7 +28,7 @@ class Signature {
   };
 
   void add(uint64_t word);
-  Extent add_tensor(const at::Tensor& tensor, const void* address, Sizes* apart);
+  Extent add_tensor(const at::Tensor& tensor, const void* address);
   void add_option(const c10::IValue& option);
   void add_text(std::string_view text);
 

@@ -1,5 +1,5 @@
 // The step that launches a kernel which Triton has compiled and loaded, with no Python.
-// `pmpp.registration.recording.launches` writes its settings.
+// `pmpp.registration.triton_recorder` writes its settings.
 #include <c10/util/SmallVector.h>
 #include <c10/util/bit_cast.h>
 
@@ -9,11 +9,41 @@
 namespace pmpp::bindings {
 namespace {
 
-// Where a parameter's value comes from.
-enum Source { kLiteral, kBuffer, kFloat32, kFloat64 };
+// Where a kernel parameter's value comes from. As `Source` in the recorder.
+enum Source { kLiteral, kBuffer, kFloat32, kFloat64, kTensorMap };
 
-// Triton gives each kernel two more parameters, which stay null.
-constexpr size_t kHiddenParameters = 2;
+// A TMA descriptor without its address. Triton chose the element type and the swizzle when it
+// compiled the kernel, and the other arguments of the encoder are those of Triton's own launcher.
+class Descriptor {
+ public:
+  // The element type and the swizzle, then a size, a stride in bytes and a box size for each axis,
+  // the fastest axis first.
+  explicit Descriptor(const std::vector<int64_t>& fields)
+      : type_(static_cast<CUtensorMapDataType>(fields.at(0))),
+        swizzle_(static_cast<CUtensorMapSwizzle>(fields.at(1))) {
+    for (size_t i = 2; i < fields.size(); i += 3) {
+      sizes_.push_back(fields.at(i));
+      strides_.push_back(fields.at(i + 1));
+      box_.push_back(fields.at(i + 2));
+    }
+  }
+
+  void encode(CUtensorMap& map, void* address) const {
+    static const auto encode_tiled = PMPP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+    constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
+    // The driver takes no stride for the fastest axis.
+    check(encode_tiled(&map, type_, sizes_.size(), address, sizes_.data(), strides_.data() + 1,
+                       box_.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_,
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "encoding a tensor map for a Triton kernel");
+  }
+
+ private:
+  CUtensorMapDataType type_;
+  CUtensorMapSwizzle swizzle_;
+  c10::SmallVector<cuuint64_t, 5> sizes_, strides_;
+  c10::SmallVector<cuuint32_t, 5> box_;
+};
 
 Step prepare_triton(const Settings& settings) {
   const auto function = reinterpret_cast<CUfunction>(settings.integer("function"));
@@ -25,32 +55,43 @@ Step prepare_triton(const Settings& settings) {
   planned.blockDimX = 32 * settings.integer("warps");
   planned.blockDimY = planned.blockDimZ = 1;
   planned.sharedMemBytes = settings.integer("shared_bytes");
-  planned.numAttrs = settings.integer("overlap");
+  planned.numAttrs = settings.integer("pdl");
 
-  return [function, planned, sources = settings.integers("sources"),
-          values = settings.integers("values")](const Call& call) {
+  // One entry of each for every parameter. A value is the literal itself, or an index into the
+  // call's buffers, the call's scalars or `descriptors`.
+  const std::vector<int64_t> sources = settings.integers("sources");
+  const std::vector<int64_t> values = settings.integers("values");
+  // The buffer that each descriptor addresses, and its layout.
+  std::vector<std::pair<int64_t, Descriptor>> descriptors;
+  for (const int64_t buffer : settings.integers("descriptor_buffers")) {
+    const std::string name = "descriptor" + std::to_string(descriptors.size());
+    descriptors.emplace_back(buffer, settings.integers(name));
+  }
+
+  return [function, planned, sources, values, descriptors](const Call& call) {
     static const auto launch_kernel = PMPP_DRIVER_FUNCTION(cuLaunchKernelEx);
     if (!(planned.gridDimX && planned.gridDimY && planned.gridDimZ)) return;
-    // The driver reads from each word as many bytes as its parameter has.
-    c10::SmallVector<uint64_t, 48> words;
-    void* const* buffer = call.buffers;
-    const int64_t* value = values.data();
-    for (const int64_t source : sources) {
-      words.push_back(source == kBuffer    ? reinterpret_cast<uintptr_t>(*buffer++)
-                      : source == kLiteral ? *value++
-                      : source == kFloat32 ? c10::bit_cast<uint32_t, float>(call.scalars[*value++])
-                                           : c10::bit_cast<uint64_t>(call.scalars[*value++]));
+    std::vector<CUtensorMap> maps(descriptors.size());
+    for (size_t i = 0; i < maps.size(); ++i) {
+      descriptors[i].second.encode(maps[i], call.buffers[descriptors[i].first]);
     }
-    words.append(kHiddenParameters, 0);
-    c10::SmallVector<void*, 48> parameters;
-    for (uint64_t& word : words) parameters.push_back(&word);
+    // The driver reads from each word only as many bytes as its parameter has.
+    c10::SmallVector<int64_t, 64> words(values.begin(), values.end());
+    c10::SmallVector<void*, 64> parameters;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      int64_t& word = words[i];
+      if (sources[i] == kBuffer) word = reinterpret_cast<intptr_t>(call.buffers[word]);
+      if (sources[i] == kFloat32) word = c10::bit_cast<int32_t, float>(call.scalars[word]);
+      if (sources[i] == kFloat64) word = c10::bit_cast<int64_t>(call.scalars[word]);
+      parameters.push_back(sources[i] == kTensorMap ? static_cast<void*>(&maps[word]) : &word);
+    }
 
-    CUlaunchAttribute early = {};
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute pdl = {};
+    pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    pdl.value.programmaticStreamSerializationAllowed = 1;
     CUlaunchConfig config = planned;
     config.hStream = call.stream;
-    config.attrs = &early;
+    config.attrs = &pdl;
     check(launch_kernel(&config, function, parameters.data(), nullptr),
           "launching a Triton kernel");
   };

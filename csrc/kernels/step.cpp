@@ -4,10 +4,14 @@
 #include <charconv>
 #include <cstdlib>
 #include <map>
+#include <mutex>
 #include <stdexcept>
 
 namespace pmpp {
 namespace {
+
+// One op's library can be loaded, and register its kernels, while another thread plans a call.
+std::mutex registry_mutex;
 
 std::map<std::string, Prepare>& registry() {
   static std::map<std::string, Prepare> kernels;
@@ -90,14 +94,20 @@ std::vector<double> Settings::reals(std::string_view name) const {
   return numbers;
 }
 
-Registration::Registration(const std::string& name, Prepare prepare) { registry()[name] = prepare; }
+Registration::Registration(const std::string& name, Prepare prepare) {
+  const std::lock_guard lock(registry_mutex);
+  registry()[name] = prepare;
+}
 
 Step prepare_step(const Settings& settings) {
+  std::unique_lock lock(registry_mutex);
   const auto found = registry().find(settings.head());
   if (found == registry().end()) {
     throw std::logic_error("pmpp: this build has no kernel named " + settings.head());
   }
-  return found->second(settings);
+  const Prepare prepare = found->second;
+  lock.unlock();
+  return prepare(settings);
 }
 
 }  // namespace pmpp

@@ -22,6 +22,7 @@ from pmpp.cli import health
 from pmpp.core.card import H100
 from pmpp.native import build
 from pmpp.native.builder import CompileFailed, compiler
+from pmpp.native.builder.recipe import Recipe
 
 NVCC_13 = "echo release 13.0, compute_80 compute_89 compute_90 compute_100 compute_120"
 
@@ -41,7 +42,7 @@ def machine(tmp_path, monkeypatch):
     """An H100, a toolkit and an empty cache. Building makes an empty file; gives those built."""
     builds = []
 
-    def compile_into(folder, recipe, tools):
+    def compile_into(folder, recipe, tools, bindings):
         builds.append(write_files(folder, {recipe.library_name(): ""}) / recipe.library_name())
         return builds[-1]
 
@@ -53,6 +54,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
     monkeypatch.setattr(compiler, "compile_into", compile_into)
+    monkeypatch.setattr(build, "_loaded", {})
     monkeypatch.setattr(build, "SOURCES", write_files(tmp_path / "sources", STAND_IN))
     monkeypatch.setenv("PMPP_CACHE_DIR", str(tmp_path / "a cache"))
     monkeypatch.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / "a toolkit", NVCC_13).parent.parent))
@@ -187,7 +189,7 @@ def test_info_and_build_name_the_cause(run, machine, monkeypatch, tmp_path, caus
 
 
 def test_failed_build(run, machine, monkeypatch):
-    def compile_into(folder, recipe, tools):
+    def compile_into(folder, recipe, tools, bindings):
         (folder / recipe.log_name()).touch()
         raise CompileFailed("it broke")
 
@@ -195,6 +197,14 @@ def test_failed_build(run, machine, monkeypatch):
     code, _, errors = run("build")
     assert code == 1 and errors.endswith("pmpp build: it broke\n")
     assert "the last build failed; see " in run("info")[1]
+
+
+def test_info_names_the_parts_that_are_still_to_build(run, machine):
+    bindings, kernels = Recipe.read(build.SOURCES, (90,)).parts()
+    build.library(bindings)
+    assert "not built yet: hopper;" in run("info")[1]
+    build.library(kernels)
+    assert 'backend="cuda" works - built in parts' in run("info")[1]
 
 
 def test_damaged_library(run, machine, monkeypatch):

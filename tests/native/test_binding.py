@@ -31,9 +31,11 @@ def build_for_host(library, *flags):
 
 
 def test_binding_on_the_cpu(tmp_path):
+    """One test, so that the bindings are compiled once."""
     library = tmp_path / "binding.so"
     build_for_host(library)
-    for name in "binding_checks.py", "size_checks.py":
-        arguments = ["-q", "-pno:cacheprovider", str(TESTS / name)]
+    for name in "binding_checks.py", "triton_launch_checks.py":
+        # conftest.py would turn Triton's interpreter on.
+        arguments = ["-q", "-pno:cacheprovider", "--noconftest", str(TESTS / name)]
         code = f"import sys, pytest; sys.exit(pytest.main({arguments!r}))"
-        run_python(code, PMPP_TEST_LIBRARY=library, CUDA_VISIBLE_DEVICES="")
+        run_python(code, PMPP_TEST_LIBRARY=library, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None)

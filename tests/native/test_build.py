@@ -1,5 +1,6 @@
 """Building, caching and loading the CUDA back end. Nothing here needs a GPU."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -23,16 +24,23 @@ from support.toolchain import (
     without_root,
     write_files,
 )
+from support.triton_compile import CARDS
+from trust import calls, drawn
+from trust.cases import OPS
 
+from pmpp.catalog import ALL
+from pmpp.core.errors import Unsupported
+from pmpp.csrc.variants import VARIANTS
 from pmpp.native import build
 from pmpp.native.builder import Unavailable, compiler, targets, toolkit
-from pmpp.native.builder.recipe import Recipe
+from pmpp.native.builder.recipe import BINDINGS, Recipe
 
 LOAD_STAND_IN = """
-import pathlib, sys, torch
+import ctypes, pathlib, sys, torch
 from pmpp.native import build
 build.SOURCES = pathlib.Path(sys.argv[1])
-build.load()
+build.load("hopper")
+assert ctypes.CDLL(build._loaded["hopper"]).ask_the_bindings() == 21
 print(torch.ops.stand_in.answer())
 """
 
@@ -98,7 +106,7 @@ def test_unusable_targets(monkeypatch, cards, listed, message):
 @pytest.mark.parametrize(("archs", "has_hopper"), [((80, 100), False), ((80, 90), True)])
 def test_hopper_sources_need_a_hopper_target(sources, archs, has_hopper):
     hopper = ["kernels/hopper/answer.cu"] * has_hopper
-    expected = ["bindings/answer.cpp", "kernels/answer.cu", *hopper]
+    expected = ["kernels/answer.cu", *hopper, "bindings.cpp"]
     assert Recipe.read(sources, archs).units() == expected
 
 
@@ -136,13 +144,15 @@ def test_key_ignores_the_install_path(sources, tmp_path):
     assert Recipe.read(moved, (90,)).library_name() == Recipe.read(sources, (90,)).library_name()
 
 
-@pytest.mark.parametrize("change", ["torch", "cuda", "header"])
+@pytest.mark.parametrize("change", ["torch", "cuda", "flags", "header"])
 def test_stale_library_is_not_used(sources, tmp_path, monkeypatch, change):
     (tmp_path / Recipe.read(sources, (90,)).library_name()).touch()
     if change == "torch":
         monkeypatch.setattr(torch, "__version__", "3.0.0")
     elif change == "cuda":
         monkeypatch.setattr(torch.version, "cuda", "99.0")
+    elif change == "flags":
+        monkeypatch.setenv("PMPP_NVCC_FLAGS", "-lineinfo")
     else:
         (sources / "kernels/half.h").write_text("constexpr int kHalf = 22;")
     assert Recipe.read(sources, (90,)).find_in(tmp_path) is None
@@ -216,10 +226,96 @@ def test_filled_cache_needs_no_nvcc_and_no_writes(sources, cache, monkeypatch):
     assert list(cache.iterdir()) == [library]
 
 
-def test_damaged_library_is_named_and_remembered(sources, cache, monkeypatch):
+@pytest.fixture
+def fresh_process(monkeypatch, cache, cuda_torch):
+    """Nothing is loaded, and the card is an H100."""
+    pretend_cards(monkeypatch, [90], "")
+    monkeypatch.setattr(build, "_loaded", {})
+    monkeypatch.setattr(build, "_failures", {})
+    monkeypatch.setattr(build, "_recipe", build._recipe.__wrapped__)
+
+
+@pytest.fixture
+def builds(fresh_process, monkeypatch):
+    """The recipes that get built, each into an empty file. That of "routing" fails."""
+    recipes = []
+
+    def compile_into(folder, recipe, tools, bindings):
+        recipes.append(recipe)
+        assert bindings == (None if recipe.part in (None, BINDINGS) else build._loaded[BINDINGS])
+        if recipe.part == "routing":
+            raise Unavailable("it broke")
+        return write_files(folder, {recipe.library_name(): ""}) / recipe.library_name()
+
+    monkeypatch.setattr(build, "tools_for", lambda recipe: None)
+    monkeypatch.setattr(compiler, "compile_into", compile_into)
+    monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
+    return recipes
+
+
+def test_a_first_call_builds_the_bindings_and_its_own_kernels(builds):
+    for part in "vadd", "grayscale", "vadd":
+        build.load(part)
+    assert [each.part for each in builds] == [BINDINGS, "vadd", "grayscale"]
+    assert all(unit.startswith("kernels/vadd/") for unit in builds[1].units())
+    assert "kernels/step.cpp" in builds[0].units()
+
+
+def test_the_parts_have_each_unit_of_the_whole_library_once():
+    whole = Recipe.read(build.SOURCES, (80, 90))
+    assert sorted(unit for part in whole.parts() for unit in part.units()) == sorted(whole.units())
+    assert {op.kernels for op in ALL if op.cuda} == set(whole.kernel_folders)
+
+
+@pytest.mark.parametrize("op", [op.name for op in ALL if op.cuda])
+def test_an_op_plans_only_the_kernels_that_are_built_for_it(op):
+    kernels = set()
+    for case, arch in itertools.product(drawn.drawn(op, "cuda", 20), (80, 90)):
+        with contextlib.suppress(Unsupported):
+            kernels |= {
+                step.kernel for step in calls.cuda_plan(replace(case, card=CARDS[arch])).steps
+            }
+    assert {VARIANTS[name].header.split("/")[0] for name in kernels} == {OPS[op].kernels}
+
+
+def test_a_failed_part_is_not_built_again_and_spoils_no_other(builds):
+    for _ in range(2):
+        with pytest.raises(Unavailable, match="it broke"):
+            build.load("routing")
+    build.load("vadd")
+    assert [each.part for each in builds] == [BINDINGS, "routing", "vadd"]
+
+
+def test_an_op_with_no_kernels_for_the_card_builds_none(builds, monkeypatch):
+    pretend_cards(monkeypatch, [80], "")
+    build.load("attention")
+    assert [each.part for each in builds] == [BINDINGS]
+
+
+def test_the_whole_library_serves_every_op(builds):
+    whole = build.library(Recipe.read(build.SOURCES, (80, 90)))
+    build.load(BINDINGS, may_build=False)
+    build.load("gemm")
+    assert len(builds) == 1 and build._loaded == {None: whole}
+
+
+def test_a_process_with_parts_never_loads_the_whole_library(builds):
+    build.load("vadd")
+    build.library(Recipe.read(build.SOURCES, (90,)))
+    build.load("gemm")
+    assert list(build._loaded) == [BINDINGS, "vadd", "gemm"]
+
+
+def test_a_load_that_may_not_build_does_not_stop_a_later_build(builds):
+    with pytest.raises(Unavailable, match="not built"):
+        build.load(BINDINGS, may_build=False)
+    assert builds == []
+    build.load(BINDINGS)
+    assert len(builds) == 1
+
+
+def test_damaged_library_is_named_and_remembered(sources, cache, fresh_process, monkeypatch):
     monkeypatch.setattr(build, "SOURCES", sources)
-    monkeypatch.setattr(build, "_loaded", False)
-    monkeypatch.setattr(build, "_failure", None)
     name = Recipe.read(sources, targets.for_first_use()).library_name()
     write_files(cache, {name: "not a library"})
     for _ in range(2):
@@ -231,7 +327,7 @@ def test_damaged_library_is_named_and_remembered(sources, cache, monkeypatch):
 def test_eight_threads_build_once(sources, cache, monkeypatch):
     recipe, builds, start = Recipe.read(sources, (90,)), [], threading.Barrier(8)
 
-    def compile_into(folder, recipe, tools):
+    def compile_into(folder, recipe, tools, bindings):
         builds.append(recipe)
         return write_files(folder, {recipe.library_name(): ""}) / recipe.library_name()
 
@@ -277,7 +373,7 @@ def test_killed_build_then_eight_processes_at_once(sources, cache, tmp_path):
     finally:
         (tmp_path / "over").touch()
     assert [out for out, _ in outputs] == ["42\n"] * 8, outputs
-    assert sum(errors.count("pmpp: building") for _, errors in outputs) == 1
+    assert sum(errors.count("pmpp: building") for _, errors in outputs) == 2  # One for each part.
 
     # As in a container image: the filled cache is read-only.
     for path in cache, *cache.iterdir():
@@ -304,8 +400,18 @@ def test_finished_objects_outlive_a_failed_build_and_are_linked_again(cache, tmp
     files["other.cu"] = 'extern "C" int good(); extern "C" int more() { return good() + 1; }'
     library = compiler.compile_into(cache, Recipe(files, (80,)), tools)
     assert ctypes.CDLL(library).more() == 21
-    calls = (tmp_path / "calls").read_text()
-    assert (calls.count("good.cu "), calls.count("other.cu ")) == (1, 2)
+    commands = (tmp_path / "calls").read_text()
+    assert (commands.count("good.cu "), commands.count("other.cu ")) == (1, 2)
+
+
+@pytest.mark.slow
+def test_extra_flags_reach_nvcc_and_get_objects_of_their_own(cache, tmp_path, monkeypatch):
+    require_toolkit()
+    files = {"x.cu": 'extern "C" int sum() { return X + Y; }', "variants.py": "FAMILIES = {}"}
+    folder = write_files(tmp_path / "sources", files)
+    for x in 1, 2:
+        monkeypatch.setenv("PMPP_NVCC_FLAGS", f"-DX={x} -DY=10")
+        assert ctypes.CDLL(build.library(Recipe.read(folder, (80,)))).sum() == x + 10
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The choice of back end, and what importing pmpp leaves alone."""
 
 import dataclasses
+import logging
 import sys
 import warnings
 
@@ -24,14 +25,14 @@ def machine(monkeypatch):
     builds = []
 
     def forget():
-        for cached in backends._process_default, backends._first_available:
-            cached.cache_clear()
-        backends._why_unavailable.cache_clear()
+        for name in "process_default", "first_available", "why_unavailable", "load_bindings":
+            getattr(backends, f"_{name}").cache_clear()
+        backends._warn_once.cache_clear()
 
     def set_up(nvcc=True, triton=True, default=""):
-        def load():
-            builds.append("cuda")
-            if not nvcc:
+        def load(part, may_build=True):
+            builds.extend([part] * may_build)
+            if not (nvcc and may_build):
                 raise build.Unavailable("no nvcc")
 
         monkeypatch.setattr(build, "load", load)
@@ -62,7 +63,24 @@ def machine(monkeypatch):
 def test_choice(machine, default, asked, device, chosen):
     builds = machine(default=default)
     assert backends.choose(vadd.OP, asked, device) == chosen
-    assert bool(builds) == (chosen == "cuda")
+    assert builds == ["vadd"] * (chosen == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("default", "asked", "nvcc", "is_built"),
+    [
+        ("", "auto", True, True),
+        ("", "auto", False, True),
+        ("", "triton", True, False),
+        ("triton", "auto", True, False),
+    ],
+)
+def test_only_auto_builds_the_bindings_for_triton(machine, caplog, default, asked, nvcc, is_built):
+    builds, is_loaded = machine(nvcc=nvcc, default=default), nvcc and is_built
+    with caplog.at_level(logging.INFO, "pmpp"):
+        assert [backends.load_bindings(asked, GPU) for _ in range(2)] == [is_loaded] * 2
+    assert builds == [build.BINDINGS] * is_built
+    assert ["Python launches" in each for each in caplog.messages] == [True] * (not is_loaded)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +98,8 @@ def test_auto_falls_back_with_one_warning(machine, missing, prefers_triton, chos
     op = dataclasses.replace(vadd.OP, prefers_triton=lambda card: prefers_triton)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [backends.choose(op, "auto", GPU) for _ in range(3)] == [chosen] * 3
+        ops = op, op, dataclasses.replace(op, kernels="gemm")
+        assert [backends.choose(each, "auto", GPU) for each in ops] == [chosen] * 3
     assert sum("pmpp: using" in str(each.message) for each in caught) == warned
 
 

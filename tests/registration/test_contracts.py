@@ -88,7 +88,7 @@ def test_a_named_back_end_says_why_it_cannot_run(triton):
 
 
 def test_auto_tries_the_other_back_end(monkeypatch):
-    monkeypatch.setattr(backends, "_why_unavailable", lambda backend: None)
+    monkeypatch.setattr(backends, "_why_unavailable", lambda backend, kernels: None)
     both, gpu = pmpp.catalog.OPS["matmul"], torch.device("cuda", 0)
     assert backends.instead(both, "auto", gpu, {"cuda": "too odd"}) == "triton"
     with pytest.raises(NotImplementedError, match=r"too odd.*too long"):

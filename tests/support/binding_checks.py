@@ -3,6 +3,7 @@
 The library is built with host_device.cpp, and toy planners take the place of the real ones.
 """
 
+import logging
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-import pmpp  # noqa: F401
+from pmpp.catalog import OPS
 from pmpp.core import backends
 from pmpp.core.plan import Buffer, Plan, Step
 from pmpp.registration import eager
@@ -48,11 +49,12 @@ def install(library):
     eager.BINDING_KEY = torch.DispatchKey.CPU
     backends.choose = lambda op, backend, device: "cuda" if backend == "auto" else backend
     for name, planner in PLANNERS.items():
-        sys.modules[f"pmpp.ops.{name}.cuda"].plan = recorded(planner)
+        vars(OPS[name])["cuda"] = recorded(planner)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def binding():
+    torch.manual_seed(0)
     install(os.environ["PMPP_TEST_LIBRARY"])
 
 
@@ -178,7 +180,7 @@ def test_compiled_calls_reach_the_binding():
 
     compiled = torch.compile(add_twice, fullgraph=True, backend="aot_eager")
     out = torch.empty(11)
-    assert plans_made(lambda: compiled(torch.ones(11), out)) == 1
+    assert plans_made(lambda: compiled(torch.ones(11), out)) == 2  # One for each overload.
     assert out.tolist() == [3] * 11
 
 
@@ -274,4 +276,19 @@ def test_threads_share_a_bounded_cache():
     sizes = range(100, 4300)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(add, sizes)) == [2 * size for size in sizes]
-    assert plans_made(lambda: add(sizes[0]), lambda: add(5000)) == 0
+    assert [plans_made(lambda n=n: add(n)) for n in (sizes[-1], sizes[0])] == [0, 1]
+
+
+def test_the_log_names_each_new_plans_kernels(caplog):
+    a = torch.ones(6000)
+    with caplog.at_level(logging.DEBUG, "pmpp"):
+        P.vadd(a, a), P.vadd(a, a)
+    start = "pmpp.vadd(a=float32[6000], b=float32[6000]): CUDA kernel axpy "
+    assert len(caplog.messages) == 3 and caplog.messages[0].startswith(start)
+    assert "count=5999" in caplog.messages[0]
+
+
+def test_a_fault_in_a_planner_is_raised(monkeypatch):
+    monkeypatch.setitem(vars(OPS["vadd"]), "cuda", lambda problem, card: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        P.vadd(torch.ones(6001), torch.ones(6001))

@@ -7,13 +7,14 @@
 
 namespace pmpp {
 
-// The only driver call is a Triton launch, whose "kernel" is a host function of the tests'.
-void* driver_function(const char*) {
-  return reinterpret_cast<void*>(
-      +[](const CUlaunchConfig* config, CUfunction kernel, void** parameters, void**) {
-        reinterpret_cast<void (*)(unsigned, void**)>(kernel)(config->gridDimX, parameters);
-        return CUDA_SUCCESS;
-      });
+// The tests put a function of their own here for each driver call of a Triton launch.
+extern "C" {
+void *cuLaunchKernelEx_stand_in, *cuTensorMapEncodeTiled_stand_in;
+}
+
+void* driver_function(const char* name) {
+  const bool is_launch = name == std::string("cuLaunchKernelEx");
+  return is_launch ? cuLaunchKernelEx_stand_in : cuTensorMapEncodeTiled_stand_in;
 }
 
 void check(CUresult, const char*) {}
@@ -27,7 +28,6 @@ const c10::DispatchKey kDeviceAutogradKey = c10::DispatchKey::AutogradCPU;
 const c10::DispatchKey kDeviceAutocastKey = c10::DispatchKey::AutocastCPU;
 
 c10::Allocator* device_allocator() { return c10::GetCPUAllocator(); }
-bool is_capturing() { return false; }
 void prepare_on(c10::DeviceIndex, c10::function_ref<void()> body) { body(); }
 void launch_on(c10::DeviceIndex, c10::function_ref<void(cudaStream_t)> body) { body(nullptr); }
 
@@ -39,16 +39,6 @@ const Registration axpy("axpy", [](const Settings& settings) -> Step {
     for (int64_t i = 0; i < count; ++i) {
       buffers[0][i] = buffers[1][i] + (buffers[2] ? scale * buffers[2][i] : 0);
     }
-  };
-});
-
-// Keeps its line's integers where the tests can read them, and writes nothing.
-extern "C" {
-int64_t echoed[2048];
-}
-const Registration echo("echo", [](const Settings& settings) -> Step {
-  return [values = settings.integers("values")](const Call&) {
-    std::copy(values.begin(), values.end(), echoed);
   };
 });
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from pmpp.core.unrouted import unrouted
 from pmpp.invariance import dispatch, install
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
@@ -14,14 +13,6 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def take_over_device(monkeypatch):
     monkeypatch.setattr(install, "DEVICE_TYPE", DEVICE)
-    if DEVICE == "cpu":  # The CPU's shortcut calls `torch.matmul`, which would now lead back to it.
-        shortcut = matmul.OP.shortcut
-
-        def off_the_routes(*args, **kwargs):
-            with unrouted():
-                return shortcut(*args, **kwargs)
-
-        monkeypatch.setitem(vars(matmul.OP), "shortcut", off_the_routes)
 
 
 @pytest.fixture
@@ -62,7 +53,6 @@ def invariant_device(device, monkeypatch):
     )
     for op, formula in stand_ins:
         monkeypatch.setitem(vars(op), "formula", formula)
-        monkeypatch.setitem(vars(op), "shortcut", None)
     return device
 
 

@@ -23,9 +23,11 @@ STAND_IN = {
         __global__ void everywhere() {}
         int half_of_it() { return kHalf; }
     """,
-    # Has the base name of another file, and an instruction that only sm_90a assembles.
+    # An op's part. It has the base name of another file, and an instruction that only sm_90a has.
     "kernels/hopper/answer.cu": """
         __global__ void hopper() { asm volatile("wgmma.fence.sync.aligned;"); }
+        int half_of_it();
+        extern "C" int ask_the_bindings() { return half_of_it(); }
     """,
     "variants.py": (
         "from types import SimpleNamespace as Family\n"

@@ -50,7 +50,7 @@ class Launch:
             self._compiled(*bases, *self._rest)  # Skips Triton's search for the variant.
             return
         compiled = self._kernel[self._grid](*bases, *self._rest, **self._options)
-        if not tiles.INTERPRETED.value:
+        if compiled is not None:  # It is None in the interpreter, and while a plan is recorded.
             self._compiled = compiled[self._grid]
 
 

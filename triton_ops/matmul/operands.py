@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pmpp.core.card import Card
-from pmpp.core.geometry import VECTOR_BYTES, gcd, round_up
+from pmpp.core.geometry import VECTOR_BYTES, round_up
 from pmpp.problems.alignment import is_whole_vectors, packed_pitch, rows_start_aligned
 from pmpp.problems.matmul import Matrices
 from pmpp.triton_ops.hints import HINTS

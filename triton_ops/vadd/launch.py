@@ -9,7 +9,8 @@ import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
-from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, require_float_alpha, scalar_bits
+from pmpp.core.stand_ins import FloatOption
+from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, scalar_bits
 from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, is_folded, second_axis
 from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel
@@ -112,10 +113,11 @@ def prepare(
     on_host = next((i for i, each in enumerate(problem.operands) if each.on_host), None)
 
     def launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: float) -> None:
-        tensors, alpha_bits, host_bits = [out, a, b], fixed_alpha, 0
-        if alpha_bits is None:
-            require_float_alpha(alpha, dtype)
-            alpha_bits = scalar_bits(alpha, dtype)
+        tensors, host_bits = [out, a, b], 0
+        if isinstance(alpha, FloatOption):
+            alpha_bits: object = FloatOption(alpha.index, bits_of=dtype)
+        else:
+            alpha_bits = scalar_bits(alpha, dtype) if fixed_alpha is None else fixed_alpha
         if on_host:
             host_bits = scalar_bits(tensors[on_host].item(), dtype)
             tensors[on_host] = out  # Never read, but it has to be an address on the GPU.

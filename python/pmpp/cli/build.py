@@ -1,4 +1,4 @@
-"""Build the CUDA back end into the cache, so that no later call waits. Needs no GPU."""
+"""Build the whole CUDA back end into the cache, so that no later call waits. Needs no GPU."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         recipe = Recipe.read(build.SOURCES, targets.ahead_of_time())
         library = build.library(recipe)
-        build.open_library(library)
+        build.verify(library)
     except CompileFailed as error:
         raise CommandFailed(str(error)) from error
     except Unavailable as error:

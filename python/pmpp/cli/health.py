@@ -19,7 +19,7 @@ class Health(NamedTuple):
     #: Each says what is wrong and how to fix it. The back end works if there are none.
     faults: list[str]
     remarks: list[str]
-    #: Whether the first call would wait for nvcc.
+    #: Whether some first call would wait for nvcc.
     needs_build: bool = False
 
 
@@ -53,14 +53,18 @@ def cuda() -> Health:
     try:
         recipe = Recipe.read(build.SOURCES, targets.for_first_use())
         if library := build.find(recipe):
-            build.open_library(library)
+            build.verify(library)
             remarks.append(f"built: {library}")
-        else:
+        elif missing := [each for each in recipe.parts() if not build.find(each)]:
             needs_build = True
             build.tools_for(recipe)
-            remarks.append("not built yet; the first call or `pmpp build` does that")
-            if os.path.exists(log := build.cache_folder() / recipe.log_name()):
-                faults.append(f"the last build failed; see {log}, then run `pmpp build`")
+            names = ", ".join(str(each.part) for each in missing)
+            remarks.append(f"not built yet: {names}; a first call or `pmpp build` does that")
+            for each in (recipe, *missing):
+                if os.path.exists(log := build.cache_folder() / each.log_name()):
+                    faults.append(f"the last build failed; see {log}, then run `pmpp build`")
+        else:
+            remarks.append(f"built in parts, in {build.cache_folder()}")
     except Unavailable as error:
         faults.append(str(error))
     return Health(list(dict.fromkeys(faults)), remarks, needs_build)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import os
 import warnings
 from collections.abc import Mapping
@@ -37,15 +38,16 @@ def choose(op: Op, backend: str, device: torch.device) -> str:
         backend = default
     if backend != "torch" and device.type == "cuda" and (reason := why_no_kernels(device)):
         if backend == "auto":
-            return _formula_instead(reason)
+            _warn_once(f"using torch's own ops, which are not batch-invariant, since {reason}")
+            return "torch"
         raise RuntimeError(f"pmpp.{op.name}: the {backend} back end cannot run: {reason}")
     if backend == "auto":
         if device.type != "cuda":
             return "torch"
-        if op.formula_is_exact and all(map(_why_unavailable, _offered(op))):
+        if op.formula_is_exact and all(_why_unavailable(x, op.kernels) for x in _offered(op)):
             return "torch"
-        return _first_available(*ranking(op, card_of(device)))
-    if reason := _why_unavailable(backend):
+        return _first_available(op.kernels, *ranking(op, card_of(device)))
+    if reason := _why_unavailable(backend, op.kernels):
         raise RuntimeError(f"pmpp.{op.name}: the {backend} back end cannot run: {reason}")
     return backend
 
@@ -60,13 +62,8 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 
 @functools.cache
-def _formula_instead(reason: str) -> str:
-    warnings.warn(
-        f"pmpp: using torch's own ops, which are not batch-invariant, since {reason}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return "torch"
+def _warn_once(message: str) -> None:
+    warnings.warn(f"pmpp: {message}", RuntimeWarning, stacklevel=2)
 
 
 def instead(op: Op, backend: str, device: torch.device, refusals: Mapping[str, str]) -> str:
@@ -74,13 +71,34 @@ def instead(op: Op, backend: str, device: torch.device, refusals: Mapping[str, s
     reasons = dict(refusals)
     for other in _offered(op) if backend == "auto" and device.type == "cuda" else ():
         if other not in reasons:
-            if (reason := _why_unavailable(other)) is None:
+            if (reason := _why_unavailable(other, op.kernels)) is None:
                 return other
             reasons[other] = reason
     told = "; ".join(
         f"the {name} back end cannot run this call: {why}" for name, why in reasons.items()
     )
     raise NotImplementedError(f"pmpp.{op.name}: {told}")
+
+
+def load_bindings(backend: str, device: torch.device) -> bool:
+    """Whether `csrc/bindings` is there to launch the Triton kernels of a call for `backend`.
+
+    "auto" builds it if need be. Whoever names Triton gets it only if it is already built.
+    """
+    return device.type == "cuda" and _load_bindings(backend == "auto" == _process_default())
+
+
+@functools.cache
+def _load_bindings(may_build: bool) -> bool:
+    from pmpp.native import build
+
+    try:
+        build.load(build.BINDINGS, may_build=may_build)
+    except build.Unavailable as error:
+        message = "pmpp: Python launches the Triton kernels, which is slower, since %s"
+        logging.getLogger("pmpp").info(message, error)
+        return False
+    return True
 
 
 def ranking(op: Op, card: Card) -> tuple[str, ...]:
@@ -110,28 +128,24 @@ def _runs_on(backend: str, device: torch.device) -> bool:
 
 
 @functools.cache
-def _first_available(preferred: str, other: str | None = None) -> str:
-    reason = _why_unavailable(preferred)
+def _first_available(kernels: str | None, preferred: str, other: str | None = None) -> str:
+    reason = _why_unavailable(preferred, kernels)
     if reason is None:
         return preferred
     if other is None:
         raise RuntimeError(f"pmpp: the {preferred} back end cannot run: {reason}")
-    if other_reason := _why_unavailable(other):
+    if other_reason := _why_unavailable(other, kernels):
         raise RuntimeError(
             f"pmpp: no GPU back end can run. {preferred}: {reason}. {other}: {other_reason}. "
             'backend="torch" needs neither.'
         )
-    warnings.warn(
-        f"pmpp: using the {other} back end, since the {preferred} one cannot run: {reason}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    _warn_once(f"using the {other} back end, since the {preferred} one cannot run: {reason}")
     return other
 
 
 @functools.cache
-def _why_unavailable(backend: str) -> str | None:
-    """Loads `backend`. A failure is kept, so that no later call waits for the same failed build."""
+def _why_unavailable(backend: str, kernels: str | None) -> str | None:
+    """Loads `backend`, and for CUDA builds an op's `kernels` if need be. A failure is kept."""
     if backend == "triton":
         try:
             importlib.import_module("triton")
@@ -141,7 +155,7 @@ def _why_unavailable(backend: str) -> str | None:
         from pmpp.native import build
 
         try:
-            build.load()
+            build.load(kernels)
         except build.Unavailable as error:
             return str(error)
     return None

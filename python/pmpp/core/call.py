@@ -57,6 +57,11 @@ class Call:
         backend = options.pop("backend")
         return Call(op, tensors, options, backend)
 
+    def __str__(self) -> str:
+        """For the log."""
+        tensors = (f"{name}={t.dtype}{list(t.shape)}" for name, t in self.present())
+        return f"pmpp.{self.op.name}({', '.join(tensors)})".replace("torch.", "")
+
     def present(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, tensor) for name, tensor in self.tensors.items() if tensor is not None)
 
@@ -102,23 +107,13 @@ class Call:
         default = getattr(torch.ops.pmpp, self.op.name).default
         return default(*tensors, **{**self.options, **changes}, backend=self.backend)
 
-    def contacts(self, out: torch.Tensor) -> dict[str, int]:
-        """Bytes from `out` to each input whose span is known to meet that of `out`."""
-        found = {}
+    def clash(self, out: torch.Tensor) -> str | None:
+        """The name of an input that writing `out` could spoil before it is read."""
         for name, tensor in self.present():
             distance = _distance(out, tensor)
-            if distance is not None and overlap.spans_meet(out, tensor, distance):
-                found[name] = distance
-        return found
-
-    def clash(self, out: torch.Tensor, contacts: Mapping[str, int] | None = None) -> str | None:
-        """The name of an input that writing `out` could spoil before it is read."""
-        tensors = dict(self.present())
-        for name, distance in (self.contacts(out) if contacts is None else contacts).items():
-            tensor = tensors[name]
-            if name in self.op.in_place and overlap.coincide(out, tensor, distance):
+            if distance is None or not overlap.overlap(out, tensor, distance):
                 continue
-            if overlap.overlap(out, tensor, distance):
+            if not (name in self.op.in_place and overlap.coincide(out, tensor, distance)):
                 return name
         return None
 

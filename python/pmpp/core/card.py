@@ -17,9 +17,6 @@ class Card:
     #: Bytes of shared memory that one block may ask for.
     shared_memory: int
     l2_bytes: int
-    #: Whether the sizes may never come again, so that a planner may give a draft: a plan with the
-    #: same bits, chosen for a wide range of sizes.
-    is_hasty: bool = False
 
 
 H100 = Card(arch=90, num_sms=132, shared_memory=232_448, l2_bytes=50 << 20)

@@ -24,16 +24,6 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def gcd(*values: int) -> int:
-    """Of sizes or strides. `math.gcd` would tie a recorded plan to their very values."""
-    found = 0
-    for value in values:
-        while found:
-            value, found = found, value % found
-        found = value
-    return found
-
-
 def misalignment(tensor: torch.Tensor) -> int:
     """Bytes from the last vector boundary to the tensor's first element."""
     return tensor.data_ptr() % VECTOR_BYTES
@@ -67,8 +57,3 @@ def size_class(size: int) -> int:
     Classes are 8 wide up to 256, and from there 32 to each doubling.
     """
     return size if size <= 1 else round_up(size, max(8, 1 << (size - 1).bit_length() >> 6))
-
-
-def wide_class(size: int) -> int:
-    """As `size_class`, for a draft: 1, 8, 32, 128 and so on."""
-    return size if size <= 1 else 2 << (((size - 1) | 7).bit_length() & -2)

@@ -55,6 +55,9 @@ class Op:
     results: int = 1
     #: `cuda(problem, card)` plans the CUDA back end's launches. None if there is no such back end.
     cuda: Callable[[Any, Card], Plan] | None = None
+    #: The folder below `csrc/kernels/` that has all the kernels of those plans. It is built when
+    #: the op is first called.
+    kernels: str | None = None
     #: Imports the Triton back end, which `import pmpp` must not. None if there is none.
     triton: Callable[[], Triton] | None = None
     #: A transform for which the op has no rule raises.
@@ -62,10 +65,6 @@ class Op:
     #: `write(out, *tensors, **options)` puts the formula's value straight into `out` where a torch
     #: op can, and says whether it did. That spares a copy.
     write: Callable[..., bool] | None = None
-    #: `shortcut(*tensors, **given)` gives the result of a call on dense CPU tensors if it can see
-    #: at once that the call is sound; otherwise None. That spares most of the Python. Unlike the
-    #: other functions, it gets only the arguments that are not at their default, `backend` too.
-    shortcut: Callable[..., torch.Tensor | None] | None = None
     #: The inputs that `out` may be, element for element.
     in_place: tuple[str, ...] = ()
     #: Whether `out` may have any dtype that torch casts the result to.

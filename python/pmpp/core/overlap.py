@@ -7,7 +7,7 @@ import torch
 
 from pmpp.core.geometry import broadcast_strides, ceil_div
 
-#: Branches searched before a layout counts as overlapping: host time against exotic strides.
+#: After this many branches the search gives up, and the tensors count as overlapping.
 _SEARCH_LIMIT = 100_000
 
 #: `(step, low, high)`: any multiple of `step` from `low * step` to `high * step`.
@@ -39,13 +39,9 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     )
 
 
-def spans_meet(first: torch.Tensor, second: torch.Tensor, distance: int) -> bool:
-    return first.numel() > 0 and second.numel() > 0 and -span(second) < distance < span(first)
-
-
 def overlap(first: torch.Tensor, second: torch.Tensor, distance: int) -> bool:
     """Whether the two share a byte, when `second` starts `distance` bytes after `first`."""
-    if not spans_meet(first, second, distance):
+    if first.numel() == 0 or second.numel() == 0 or not -span(second) < distance < span(first):
         return False
     terms = [(s, 0, n) for s, n in _steps(first)] + [(s, -n, 0) for s, n in _steps(second)]
     low, high = distance - first.element_size() + 1, distance + second.element_size() - 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ Settings = Mapping[str, Value | Sequence[Value]]
 
 #: What plans and shardings call an op's results, in order.
 RESULTS = ("out", "second", "third", "fourth")
+_LAYOUT_SETTINGS = {name: (f"{name}_shape", f"{name}_strides", f"{name}_dtype") for name in RESULTS}
 
 
 class Buffer(NamedTuple):
@@ -39,34 +40,37 @@ class Plan:
 
     steps: Sequence[Step]
     scratch: int = 0
-    #: Whether the planner would do better for a card that is not hasty.
-    is_draft: bool = False
 
     def text(
         self,
         shape: Sequence[int],
         strides: Sequence[int],
         dtype: torch.dtype,
-        *others: tuple[Sequence[int], Sequence[int], torch.dtype],
+        *others: Sequence[Any],
     ) -> str:
-        """One line for the memory a call needs, then one for each step. `others` are results."""
+        """One line for the memory a call needs, then one for each step.
+
+        Each of `others` starts with the shape, strides and dtype of a further result.
+        """
         memory: dict[str, Value | Sequence[Value]] = {"scratch": self.scratch}
         for name, result in zip(RESULTS, ((shape, strides, dtype), *others), strict=False):
-            memory[f"{name}_shape"], memory[f"{name}_strides"], memory[f"{name}_dtype"] = result
+            memory.update(zip(_LAYOUT_SETTINGS[name], result, strict=False))
         return "\n".join([_line("memory", memory), *(step.line() for step in self.steps)])
 
 
-def _word(value: Value) -> str:
+def _text(value: Any) -> str:
+    """Every new size passes through here, so the most common types are tested first."""
+    if type(value) is int or type(value) is str:
+        return str(value)
+    if isinstance(value, int):
+        return str(int(value))
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, float):
         return value.hex()
-    return f"{value:d}" if isinstance(value, int) else value
+    return ",".join([str(each) if type(each) is int else _text(each) for each in value])
 
 
 def _line(head: str, settings: Settings) -> str:
-    words = [head]
-    for name, value in settings.items():
-        values = [value] if isinstance(value, Value) else value
-        words.append(f"{name}={','.join(map(_word, values))}")
-    return " ".join(words)
+    fields = [f"{name}={x if type(x) is int else _text(x)}" for name, x in settings.items()]
+    return " ".join([head, *fields])

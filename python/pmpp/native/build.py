@@ -1,6 +1,11 @@
-"""Loads the CUDA back end's library, and builds it first if neither package nor cache has it."""
+"""Loads the CUDA back end, and first builds whatever of it neither package nor cache has.
+
+It comes either as one whole library, which `pmpp build` and the wheel make, or in parts that are
+built when they are first used: the bindings, and then the kernels of each op.
+"""
 
 import contextlib
+import functools
 import glob
 import os
 import sys
@@ -8,39 +13,58 @@ import threading
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from pmpp import csrc, files
-from pmpp.file_lock import file_lock
 from pmpp.native.builder import Unavailable, compiler, targets, toolkit
-from pmpp.native.builder.recipe import Recipe
-
-__all__ = ["Unavailable", "cache_folder", "find", "library", "load", "open_library", "tools_for"]
+from pmpp.native.builder.recipe import BINDINGS, Recipe
 
 SOURCES = Path(csrc.__file__).parent
 #: Where `setup.py` puts a library that it built ahead of time.
 PREBUILT = Path(__file__).parent / "prebuilt"
 
 _threads = threading.RLock()
-_loaded = False
-_failure: str | None = None
+#: The libraries that are loaded, and why others cannot be, by part. None is the whole library.
+_loaded: dict[str | None, Path] = {}
+_failures: dict[str | None, str] = {}
 
 
-def load() -> None:
-    """Makes the library's kernels available to the dispatcher, or raises `Unavailable`.
+def load(part: str | None = None, may_build: bool = True) -> None:
+    """Loads the bindings and the kernels in `csrc/kernels/<part>`, or raises `Unavailable`.
 
-    The outcome is remembered, so a failed build is not tried again in this process. Nothing here
-    touches a stream or GPU memory, which makes it legal inside a CUDA graph capture.
+    `BINDINGS` asks for no kernels, and None for all. A failed build is not tried again in this
+    process. Nothing here touches a stream or GPU memory, so it is legal inside a graph capture.
     """
-    global _loaded, _failure
     with _threads:
-        if not _loaded and _failure is None:
-            try:
-                open_library(library(Recipe.read(SOURCES, targets.for_first_use())))
-                _loaded = True
-            except Unavailable as error:
-                _failure = str(error)
-        if _failure is not None:
-            raise Unavailable(_failure)
+        if None in _loaded or part in _loaded:
+            return
+        recipe = _recipe()
+        # The whole library has bindings of its own, so a process never mixes it with parts.
+        if not _loaded and (part is None or find(recipe)):
+            return _load(recipe, may_build)
+        for each in recipe.parts():
+            if each.part not in _loaded and (part is None or each.part in (BINDINGS, part)):
+                _load(each, may_build)
+
+
+@functools.cache
+def _recipe() -> Recipe:
+    """Read once, so that all the parts in a process come from the same sources."""
+    return Recipe.read(SOURCES, targets.for_first_use())
+
+
+def _load(recipe: Recipe, may_build: bool) -> None:
+    if recipe.part not in _failures:
+        if not (may_build or find(recipe)):
+            raise Unavailable("the CUDA library is not built; `pmpp build` builds it")
+        try:
+            path = library(recipe)
+            _open(path)
+            _loaded[recipe.part] = path
+            return
+        except Unavailable as error:
+            _failures[recipe.part] = str(error)
+    raise Unavailable(_failures[recipe.part])
 
 
 def library(recipe: Recipe) -> Path:
@@ -70,6 +94,7 @@ def tools_for(recipe: Recipe) -> toolkit.Toolkit:
     except Unavailable as error:
         # Whoever built ahead of time will wonder why a build is needed at all.
         others = [path for at in (PREBUILT, cache_folder()) for path in _libraries_in(at)]
+        others = [path for path in others if path not in map(find, recipe.parts())]
         if not others:
             raise
         raise Unavailable(
@@ -78,7 +103,14 @@ def tools_for(recipe: Recipe) -> toolkit.Toolkit:
     return tools
 
 
-def open_library(path: Path) -> None:
+def verify(whole: Path) -> None:
+    """Raises unless a whole library loads. A process that has loaded another one cannot tell."""
+    with _threads:
+        if not _loaded:
+            _open(whole)
+
+
+def _open(path: Path) -> None:
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
@@ -96,12 +128,14 @@ def cache_folder() -> Path:
 def _build(recipe: Recipe, cache: Path) -> Path:
     tools = tools_for(recipe)
     cache.mkdir(parents=True, exist_ok=True)
-    with _threads, file_lock(cache / f"{recipe.library_name()}.guard"):
+    bindings = None if recipe.part in (None, BINDINGS) else library(recipe.only(BINDINGS))
+    with FileLock(cache / f"{recipe.library_name()}.guard"):
         if built_meanwhile := recipe.find_in(cache):
             return built_meanwhile
+        what = {None: "back end", BINDINGS: "bindings"}.get(recipe.part, f"{recipe.part} kernels")
         cards = ", ".join(f"sm_{arch}" for arch in recipe.targets)
-        print(f"pmpp: building the CUDA back end for {cards}, once, into {cache}", file=sys.stderr)
-        return compiler.compile_into(cache, recipe, tools)
+        print(f"pmpp: building the CUDA {what} for {cards}, once, into {cache}", file=sys.stderr)
+        return compiler.compile_into(cache, recipe, tools, bindings=bindings)
 
 
 def _libraries_in(folder: Path) -> list[Path]:

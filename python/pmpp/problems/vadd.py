@@ -127,7 +127,6 @@ def scalar_bits(value: float, dtype: torch.dtype) -> int:
 
 
 def require_float_alpha(alpha: float, dtype: torch.dtype) -> None:
-    """Launchers call this too: checks are cached, and not by the value of a float."""
     if dtype != torch.float64 and _FLOAT32_MAX < abs(alpha) < math.inf:
         raise ValueError(f"pmpp.vadd: alpha={alpha} overflows torch.float32")
 

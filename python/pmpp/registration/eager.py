@@ -14,7 +14,6 @@ import torch
 from pmpp.core import backends
 from pmpp.core.call import Call
 from pmpp.core.card import card_of
-from pmpp.core.direct import ON_FORMULA
 from pmpp.core.errors import Unsupported
 from pmpp.core.op import Op, allocate
 from pmpp.core.triton import Chooser
@@ -41,13 +40,6 @@ class Kernels:
         self._launches: OrderedDict[Hashable, launches.Launch] = OrderedDict()
 
     def default(self, *args: torch.Tensor | None, **kwargs: Any) -> Any:
-        if self._op.name in ON_FORMULA and (shortcut := self._op.shortcut):
-            for tensor in args:
-                if tensor is None or not tensor.is_cpu or tensor.layout is not torch.strided:
-                    break
-            else:
-                if (result := shortcut(*args, **kwargs)) is not None:
-                    return result
         return self._run(args, kwargs, None)
 
     def out(self, *args: torch.Tensor | None, out: torch.Tensor | None, **kwargs: Any) -> Any:
@@ -90,7 +82,7 @@ class Kernels:
         if launch is None:
             return self._check_and_run(key, args, kwargs, out, traced)
         if type(launch) is launches.TritonLaunch and _bound:
-            self._bind()  # Triton never builds the library, but gains by it.
+            self._bind()  # Another op has loaded the bindings since this launch was prepared.
         return launch(args, kwargs, out if out is None else mark_written(out))
 
     def _check_and_run(
@@ -113,9 +105,6 @@ class Kernels:
         if backend is None:
             return op.pack([*map(allocate, results)]) if out is None else mark_written(out)
 
-        if (call.backend, backend, device.type) == ("auto", "torch", "cpu"):
-            ON_FORMULA[op.name] = op
-
         refusals: dict[str, str] = {}
         launch = self._launches.get(key)
         while launch is None:
@@ -126,7 +115,8 @@ class Kernels:
                     launch = launches.TritonLaunch(call, results, out, self._choose)
                 else:
                     assert op.cuda is not None
-                    if op.name in _bound:  # It may have handed the call back; this says why.
+                    # If the bindings handed this call back, the planner raises its reason here.
+                    if op.name in _bound:
                         target = op.pack([*map(allocate, results)]) if out is None else out
                         op.cuda(call.describe(target), card_of(device))
                     return self._run_in_binding(args, kwargs, out, traced)
@@ -138,8 +128,8 @@ class Kernels:
             self._keep(key, launch)
             if out is not None and (contacts := launch.contacts(args, out)):
                 self._keep((key, contacts), launch)  # This placement of `out` passed too.
-        if backend == "triton" and _bound:
-            self._bind()
+        if backend == "triton" and (_bound or backends.load_bindings(call.backend, device)):
+            self._bind()  # From the next call on, C++ launches the kernels.
         return launch(args, kwargs, out if out is None else mark_written(out))
 
     def _keep(self, key: Hashable, launch: launches.Launch) -> None:

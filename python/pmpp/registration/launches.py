@@ -1,5 +1,6 @@
 """Calls that Python serves, checked and prepared once for each signature."""
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -12,20 +13,22 @@ from pmpp.core.card import card_of
 from pmpp.core.geometry import VECTOR_BYTES
 from pmpp.core.op import Result, allocate
 from pmpp.core.overlap import span
+from pmpp.core.plan import Plan
 from pmpp.core.triton import Chooser, Kernel
 from pmpp.torch_private import devices
 from pmpp.torch_private.tensors import is_view, shares_storage
 
-#: Signatures kept for each op: host memory against planning again.
+#: The signatures kept for each op. The oldest is dropped, and prepared again if it returns.
 CAPACITY = 1024
 
+_LOGGER = logging.getLogger("pmpp")
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 _Tensors = Sequence[torch.Tensor | None]
 
 
 def signature(args: _Tensors, kwargs: Mapping[str, Any], out: torch.Tensor | None) -> Hashable:
-    """All that checks and problems may depend on, overlap apart. Mirrors `csrc/bindings`."""
+    """All that checks and problems may depend on but overlap, as `csrc/bindings` has it too."""
     key: list[Hashable] = []
     fp32 = False
     for t in (*args, out):
@@ -47,7 +50,7 @@ def signature(args: _Tensors, kwargs: Mapping[str, Any], out: torch.Tensor | Non
 
 
 class Launch:
-    """A checked call, less its addresses and the values of its floats. Holds no tensor."""
+    """A checked call, without its addresses and the values of its floats. It holds no tensor."""
 
     #: False if a later call should prepare again, because a capture has put off tuning.
     is_final = True
@@ -88,7 +91,10 @@ class TritonLaunch(Launch):
     ) -> None:
         super().__init__(call, results, out)
         self._device = results[0].device
-        self._kernel, self.is_final = triton_kernel(call, self._target(out), self._device, choose)
+        target = self._target(out)
+        self._kernel, self.is_final = triton_kernel(call, target, self._device, choose)
+        if _LOGGER.isEnabledFor(logging.DEBUG):  # The recorder logs each kernel and its tiling.
+            record_triton(call, self._kernel, target, self._device)
 
     def _target(self, out: torch.Tensor | None) -> Any:
         return self._op.pack([*map(allocate, self._results)]) if out is None else out
@@ -128,6 +134,13 @@ def triton_kernel(
     if choose is None or triton.space is None:
         return triton.prepare(problem, card_of(device)), True
     return on_device(device, choose, call.op, problem, out, [*call.tensors.values()], call.options)
+
+
+def record_triton(call: Call, kernel: Kernel, out: Any, device: torch.device) -> Plan | None:
+    """The kernel's launches as a plan for `csrc/bindings`, if a plan can repeat them."""
+    from pmpp.registration.triton_recorder import record  # It imports Triton.
+
+    return on_device(device, record, call, kernel, out)
 
 
 def on_device(

@@ -80,7 +80,7 @@ def _serve(op: Op, name: str, kernel: Callable[..., object], kernels: eager.Kern
 
 def _serve_plans(op: Op, name: str, planner: Callable[..., object]) -> None:
     """Defines what `csrc/bindings` asks about a signature that it has not seen."""
-    LIBRARY.define(f"{name}({op.arguments}, Tensor? out, str wish) -> (str, str, str)")
+    LIBRARY.define(f"{name}({op.arguments}, Tensor? out) -> (str, bool)")
     LIBRARY.impl(name, planner, _ANY_DEVICE)
 
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock
 from torch.utils import cpp_extension
 
 from pmpp.csrc.variants import FAMILIES, VARIANTS
-from pmpp.file_lock import file_lock
 from pmpp.native.builder import cpp_text, targets, toolkit
 from pmpp.native.builder.recipe import CXX_FLAGS, NVCC_FLAGS
 
@@ -48,7 +48,7 @@ class Build(NamedTuple):
         folder, rename = self.library().parent, f"-Dpmpp={self.namespace}"
         folder.mkdir(parents=True, exist_ok=True)
         # torch's own lock outlives a killed build, and would be waited on for ever.
-        with file_lock(folder / "guard"):
+        with FileLock(folder / "guard"):
             toolkit.offer_runtime(Path(cpp_extension.CUDA_HOME or ""), folder)
             (folder / "lock").unlink(missing_ok=True)
             return cpp_extension.load_inline(

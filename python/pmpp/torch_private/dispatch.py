@@ -29,15 +29,6 @@ def is_device_next(keys: torch.DispatchKeySet) -> bool:
     return _device_is_next[word]
 
 
-def is_watched_on_cpu() -> bool:
-    """What `graphs.is_intercepted` lets pass: a default device, the profiler and CPU autocast."""
-    return (
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._autograd._profiler_enabled()
-        or torch.is_autocast_enabled("cpu")
-    )
-
-
 def parse_arguments(text: str) -> list[torch.Argument]:
     """The arguments of a schema, by the parser that the dispatcher uses."""
     return torch._C.parse_schema(f"op({text}) -> ()").arguments

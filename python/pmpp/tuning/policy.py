@@ -43,10 +43,7 @@ def kernel_for(
     inputs: Sequence[torch.Tensor | None],
     options: Mapping[str, Any],
 ) -> tuple[Kernel, bool]:
-    """A call's kernel, and whether to keep it: not if its tuning was put off.
-
-    That happens during a capture, and for the stand-ins of a plan that is being recorded.
-    """
+    """A call's kernel, and whether to keep it: not if a capture has put off its tuning."""
     tunes, device = setting(), out.device
     card = card_of(device)
     default = prepare(op, problem, card)  # Refuses what no config can serve.
@@ -58,7 +55,7 @@ def kernel_for(
     if bucket is None:
         return default, True
     if tunes and bucket not in entries and _can_time():
-        if _is_capturing(device) or not isinstance(out, torch.Tensor):
+        if _is_capturing(device):
             return default, False
         with _searching:
             if bucket not in entries:

@@ -3,17 +3,16 @@
 import contextlib
 import json
 import re
-import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from pmpp import files
 from pmpp.core.card import card_of
 from pmpp.core.op import Op
 from pmpp.core.triton import Config
-from pmpp.file_lock import file_lock
 from pmpp.native import build
 from pmpp.tuning.space import space_of
 
@@ -23,8 +22,6 @@ FORMAT = 1
 Entries = dict[str, Config]
 #: The same as the file has them, by the op's name. Only an op can say whether its own are sound.
 Sections = dict[str, dict[str, object]]
-
-_threads = threading.Lock()
 
 
 class Unusable(Exception):
@@ -78,7 +75,7 @@ class Table:
         """Saves one entry, beside whatever any process has saved by now."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _threads, file_lock(self.path.with_suffix(".guard")):
+            with FileLock(self.path.with_suffix(".guard")):
                 sections, entries = {}, {}
                 with contextlib.suppress(Damaged):
                     sections = self.sections()

@@ -1,6 +1,5 @@
 """grayscale's values, layouts and errors, on every back end."""
 
-import itertools
 import math
 
 import numpy as np
@@ -237,25 +236,6 @@ def test_the_cpus_short_way_gives_the_formulas_level_for_every_colour(monkeypatc
     monkeypatch.setattr("pmpp.ops.grayscale.cpu.serves", lambda image, luma: False)
     for part, expected in zip(frames.view(64, -1, 4), short_way.view(64, -1), strict=True):
         assert torch.equal(pmpp.grayscale(part, bgr=True), expected)
-
-
-@pytest.mark.parametrize("standard", [None, "pillow", "opencv", "torchvision"])
-@pytest.mark.parametrize("shape", [(3,), (4, 1, 3), (1, 3, 5, 4), (3, 0, 4), (300, 300, 3)])
-def test_the_cpus_shortcut_gives_what_the_checked_call_gives(shape, standard):
-    """Naming a back end leads past the shortcut. Every axis is tried, so some calls are refused."""
-
-    def outcome(image, **options):
-        try:
-            grey = pmpp.grayscale(image, standard=standard, **options)
-        except (ValueError, IndexError) as error:
-            return repr(error)
-        return grey.shape, grey.stride(), grey.dtype, grey._base, grey.tolist()
-
-    image = noise(shape, U8)
-    for view in image, image.transpose(0, -1):
-        for axis, flag in itertools.product(range(-len(shape) - 1, len(shape) + 1), (False, True)):
-            options = {"channel_dim": axis, "keepdim": flag, "bgr": not flag}
-            assert outcome(view, **options) == outcome(view, **options, backend="torch")
 
 
 def test_a_cpu_that_does_not_fuse_gives_the_same_levels():

@@ -1,4 +1,4 @@
-"""Turns the CUDA sources into one library, on first use and ahead of time alike.
+"""Turns the CUDA sources into libraries, on first use and ahead of time alike.
 
 `setup.py` imports this package before pmpp is installed, so it uses nothing else of pmpp.
 """

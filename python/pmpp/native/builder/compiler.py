@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 from . import CompileFailed, Unavailable
-from .recipe import CXX_FLAGS, NVCC_FLAGS, Recipe
+from .recipe import BINDINGS, CXX_FLAGS, NVCC_FLAGS, Recipe
 from .targets import HOPPER, gencode
 from .toolkit import Toolkit, offer_runtime
 
@@ -51,11 +51,16 @@ def check_tools(recipe: Recipe, toolkit: Toolkit) -> None:
 
 
 def compile_into(
-    folder: Path, recipe: Recipe, toolkit: Toolkit, objects: Path | None = None
+    folder: Path,
+    recipe: Recipe,
+    toolkit: Toolkit,
+    objects: Path | None = None,
+    bindings: Path | None = None,
 ) -> Path:
     """Builds the library. It appears in `folder` whole or not at all.
 
-    Objects are kept in `objects`, by default a folder beside the library.
+    Objects are kept in `objects`, by default a folder beside the library. An op's part links to
+    the library `bindings`, and can be loaded only after it.
     """
     library, log = folder / recipe.library_name(), folder / recipe.log_name()
     objects = objects or folder / "objects"
@@ -73,11 +78,16 @@ def compile_into(
         sources = _lay_out(recipe, missing, work)
         (work / "empty.cpp").touch()  # torch links nothing without a source to compile.
         ready = [f"objects/{path.name}" for unit, path in kept.items() if unit not in missing]
+        if bindings:
+            (work / "bindings.so").symlink_to(bindings)
+            ready.append("bindings.so")
+        # The loader matches a part to the loaded bindings by this name, and so needs no path.
+        soname = [f"-Wl,-soname,{recipe.soname()}"] * (recipe.part == BINDINGS)
         arguments = {
             "sources": [*sources.values(), "empty.cpp"],
             "extra_cflags": CXX_FLAGS,
-            "extra_cuda_cflags": [*NVCC_FLAGS, common],
-            "extra_ldflags": ["-shared", "-L.", *ready],
+            "extra_cuda_cflags": [*NVCC_FLAGS, *recipe.extra_nvcc_flags, common],
+            "extra_ldflags": ["-shared", "-L.", *soname, *ready],
         }
         status, output = _run([sys.executable, "-c", _CHILD, json.dumps(arguments)], work)
         finished = _finished_objects(work)

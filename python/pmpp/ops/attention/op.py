@@ -128,6 +128,7 @@ OP = Op(
     formula=formula,
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="attention",
     triton=triton,
     rules=RULES,
     prefers_triton=lambda card: card.arch != cuda.ARCH,

@@ -81,6 +81,7 @@ OP = Op(
     formula=lambda *tensors, **options: _formula_with_sums(*tensors, **options)[0],
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="gemm",
     triton=grouped.triton,
     rules=rules.RULES,
     prefers_triton=matmul.OP.prefers_triton,

@@ -21,7 +21,6 @@ _STANDARD_DTYPES = {
     "opencv": (torch.uint8, torch.uint16, torch.float32),
     "torchvision": DTYPES,
 }
-_UINT8_LUMAS = {name: luma_for(torch.uint8, name, None) for name in (None, *_STANDARD_DTYPES)}
 _CHANNEL_COUNTS = (3, 4, 1)
 
 
@@ -196,23 +195,6 @@ def _formula(
     return grey.unsqueeze(channel_dim) if keepdim else grey
 
 
-def _shortcut(
-    image: torch.Tensor,
-    *,
-    channel_dim: int = -1,
-    keepdim: bool = False,
-    bgr: bool = False,
-    standard: str | None = None,
-    **others: object,
-) -> torch.Tensor | None:
-    luma, shape = _UINT8_LUMAS.get(standard), image.shape
-    if others or luma is None or not cpu.serves(image, luma) or 0 in shape:
-        return None
-    if not -len(shape) <= channel_dim < len(shape) or shape[channel_dim] not in (3, 4):
-        return None
-    return cpu.convert(image, luma, channel_dim, keepdim, bgr)
-
-
 def _triton() -> Triton:
     from pmpp.triton_ops.grayscale import prepare, space
 
@@ -230,7 +212,7 @@ OP = Op(
     formula=_formula,
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="grayscale",
     triton=_triton,
     rules=RULES,
-    shortcut=_shortcut,
 )

@@ -81,6 +81,7 @@ OP = Op(
     formula=formula,
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="gemm",
     triton=triton,
     rules=RULES,
     prefers_triton=matmul.OP.prefers_triton,  # "auto" then gives a row the bits of matmul's.

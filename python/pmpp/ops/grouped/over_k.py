@@ -96,6 +96,7 @@ OP = Op(
     formula=_formula,
     describe=_describe,
     cuda=ampere.plan_over_k,
+    kernels="gemm",
     triton=_triton,
     rules=Rules(_save, _backward, flops=_flops),
     prefers_triton=lambda card: True,  # The CUDA kernel does not use Hopper's wgmma.

@@ -82,6 +82,7 @@ OP = Op(
     formula=_formula,
     describe=_describe,
     cuda=_plan,
+    kernels="gemm",
     triton=lambda: Triton(_prepare),
     rules=Rules(_save, _backward, flops=rules.flops),
     prefers_triton=matmul.OP.prefers_triton,

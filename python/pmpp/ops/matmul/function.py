@@ -3,7 +3,6 @@
 import torch
 
 from pmpp.core.checks import require_tensors
-from pmpp.core.direct import run_directly
 
 
 def matmul(
@@ -37,10 +36,7 @@ def matmul(
         if plain and backend == "auto":
             if out is not None:
                 return torch.ops.pmpp.matmul.out(a, b, bias, residual, out=out)
-            is_on_gpu = type(a) is torch.Tensor and a.is_cuda
-            is_bare = not is_on_gpu and bias is None and residual is None
-            result = run_directly("matmul", a, b) if is_bare else None
-            return torch.ops.pmpp.matmul.default(a, b, bias, residual) if result is None else result
+            return torch.ops.pmpp.matmul.default(a, b, bias, residual)
         options = {
             "activation": activation,
             "out_dtype": out_dtype,

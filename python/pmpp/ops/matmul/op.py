@@ -106,16 +106,6 @@ def formula(
     return result.to(dtype)
 
 
-def _shortcut(
-    a: torch.Tensor, b: torch.Tensor, *addends: torch.Tensor, **given: object
-) -> torch.Tensor | None:
-    if addends or given or a.dtype is not b.dtype or a.dtype not in CPU_DTYPES:
-        return None
-    if a.dim() < 2 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
-        return None
-    return torch.matmul(a, b)
-
-
 def _triton() -> Triton:
     from pmpp.triton_ops.matmul import prepare, space
 
@@ -130,9 +120,9 @@ OP = Op(
     formula=formula,
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="gemm",
     triton=_triton,
     rules=RULES,
-    shortcut=_shortcut,
     in_place=("residual",),
     prefers_triton=lambda card: card.arch != 90,  # The CUDA kernels are tuned for Hopper.
 )

@@ -38,4 +38,5 @@ OP = Op(
     formula=formula,
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="reduce",
 )

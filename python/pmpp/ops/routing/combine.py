@@ -69,6 +69,7 @@ OP = Op(
     formula=_formula,
     describe=lambda out, *tensors: CombineProblem(*map(Matrix.of, tensors)),
     cuda=cuda.plan_combine,
+    kernels="routing",
     rules=Rules(_save, _backward),
     formula_is_exact=True,
 )

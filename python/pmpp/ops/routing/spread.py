@@ -64,6 +64,7 @@ OP = Op(
     formula=_formula,
     describe=lambda out, x, index, experts: SpreadProblem(Matrix.of(x), Matrix.of(index), experts),
     cuda=cuda.plan_spread,
+    kernels="routing",
     rules=Rules(_save, _backward),
     formula_is_exact=True,
 )

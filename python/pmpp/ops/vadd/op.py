@@ -3,7 +3,6 @@
 import torch
 
 from pmpp.core.checks import common_device, require_dtype, require_tensors
-from pmpp.core.direct import run_directly
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import holds
 from pmpp.core.triton import Triton
@@ -41,9 +40,7 @@ def vadd(
         # Passing an option costs host time, so defaults are left to the schema.
         if type(alpha) is int and alpha == 1 and backend == "auto":
             if out is None:
-                is_on_gpu = type(a) is torch.Tensor and a.is_cuda
-                result = None if is_on_gpu else run_directly("vadd", a, b)
-                return torch.ops.pmpp.vadd.default(a, b) if result is None else result
+                return torch.ops.pmpp.vadd.default(a, b)
             return torch.ops.pmpp.vadd.out(a, b, out=out)
         if out is None:
             return torch.ops.pmpp.vadd.default(a, b, alpha=alpha, backend=backend)
@@ -113,11 +110,6 @@ def _write(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: float)
     return True
 
 
-def _shortcut(a: torch.Tensor, b: torch.Tensor, **given: object) -> torch.Tensor | None:
-    is_sound = a.dtype is b.dtype and a.dtype in _ADDED and a.shape == b.shape
-    return torch.add(a, b) if is_sound and not given else None
-
-
 def _triton() -> Triton:
     from pmpp.triton_ops.vadd import prepare, space
 
@@ -132,10 +124,10 @@ OP = Op(
     formula=formula,
     describe=describe,
     cuda=lambda problem, card: cuda.plan(problem, card),
+    kernels="vadd",
     triton=_triton,
     rules=RULES,
     write=_write,
-    shortcut=_shortcut,
     in_place=("a", "b"),
     casts_out=True,
     reads_negation=True,
