@@ -8,10 +8,11 @@
 #include <ATen/record_function.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <deque>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "arguments.h"
@@ -171,36 +172,6 @@ Tensor softmax(Arguments arguments) {
   return reduce(kind, x, arguments[1].toInt(), false, widen);
 }
 
-// Serves one op at one dispatch key.
-class Kernel final : public c10::OperatorKernel {
- public:
-  Kernel(Route route, const c10::OperatorHandle& op, c10::DispatchKey key)
-      : route_(route),
-        python_(op.getComputedKernelForDispatchKey(key)),
-        count_(op.schema().arguments().size()),
-        is_autograd_(key == kDeviceAutogradKey) {}
-
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    const Arguments arguments = torch::jit::last(*stack, count_);
-    const bool is_plain = !is_autograd_ || is_next(keys);
-    Tensor result = is_plain && !is_unrouted ? route_(arguments) : Tensor();
-    if (!result.defined()) return python_.callBoxed(op, keys, stack);
-    torch::jit::drop(*stack, count_);
-    stack->emplace_back(std::move(result));
-  }
-
- private:
-  // Whether nothing, such as a tensor subclass, lies between autograd and the device.
-  static bool is_next(c10::DispatchKeySet keys) {
-    return (keys & c10::after_autograd_keyset).highestPriorityTypeId() == kDeviceKey;
-  }
-
-  const Route route_;
-  const c10::SafeKernelFunction python_;
-  const size_t count_;
-  const bool is_autograd_;
-};
-
 struct Entry {
   const char *name, *overload;
   Route route;
@@ -221,25 +192,82 @@ constexpr Entry kRoutes[] = {
     {"_log_softmax", "", softmax<true>},
 };
 
-// Python holds a lock around this. The library is not destroyed at exit, when torch may be gone.
-void set_routes(bool enabled) {
+// One of `kRoutes` as it is installed, with the Python kernels that it lies on.
+struct Installed {
+  c10::OperatorHandle op;
+  Route route;
+  c10::SafeKernelFunction python;
+  std::optional<c10::SafeKernelFunction> python_autograd;
+};
+using Table = std::vector<Installed>;
+
+// A call keeps its own reference to the table, so the mode may end while the call runs. Neither
+// of these is destroyed at exit, when torch may be gone.
+std::mutex& table_mutex = *new std::mutex;
+std::shared_ptr<const Table>& current_table = *new std::shared_ptr<const Table>;
+
+std::shared_ptr<const Table> table_in_use() {
+  const std::lock_guard lock(table_mutex);
+  return current_table;
+}
+
+// The dispatcher replaces a kernel's state and its function one after the other, with no lock. A
+// plain function has no state, so a thread that calls in between still runs a whole kernel.
+void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const auto table = table_in_use();
+  if (!table) return op.redispatchBoxed(keys, stack);
+  const Installed& installed =
+      *std::find_if(table->begin(), table->end(), [&](const auto& each) { return each.op == op; });
+
+  const size_t count = op.schema().arguments().size();
+  const bool is_autograd = keys.highestPriorityTypeId() == kDeviceAutogradKey;
+  // Whether nothing, such as a tensor subclass, lies between autograd and the device.
+  const bool is_plain =
+      !is_autograd || (keys & c10::after_autograd_keyset).highestPriorityTypeId() == kDeviceKey;
+  Tensor result =
+      is_plain && !is_unrouted ? installed.route(torch::jit::last(*stack, count)) : Tensor();
+  if (result.defined()) {
+    torch::jit::drop(*stack, count);
+    stack->emplace_back(std::move(result));
+    return;
+  }
+  try {
+    (is_autograd ? *installed.python_autograd : installed.python).callBoxed(op, keys, stack);
+  } catch (const c10::Error& error) {
+    // The mode has ended since this call began, and the Python kernel with it.
+    if (error.msg().rfind("SafeKernelFunction has been invalidated", 0) != 0) throw;
+    op.redispatchBoxed(keys, stack);
+  }
+}
+
+// Python calls this with the GIL and its own lock held.
+void set_routes(bool enabled) noexcept {
   static torch::Library* library = nullptr;
-  // Removing a kernel frees it, even while another thread runs it. These copies delay that.
-  static auto& recent = *new std::deque<c10::SafeKernelFunction>;
+  if (enabled == (library != nullptr)) return;
+  std::shared_ptr<Table> table;
+  if (enabled) {
+    table = std::make_shared<Table>();
+    for (const auto& [name, overload, route, is_composite] : kRoutes) {
+      const std::string full = std::string("aten::") + name;
+      const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(full.c_str(), overload);
+      table->push_back({op, route, op.getComputedKernelForDispatchKey(kDeviceKey), std::nullopt});
+      if (is_composite) {
+        table->back().python_autograd = op.getComputedKernelForDispatchKey(kDeviceAutogradKey);
+      }
+    }
+  }
   delete std::exchange(library, nullptr);
+  {
+    const std::lock_guard lock(table_mutex);
+    current_table = table;
+  }
   if (!enabled) return;
   library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  for (const auto& [name, overload, route, is_composite] : kRoutes) {
-    const std::string full = std::string("aten::") + name;
-    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(full.c_str(), overload);
+  for (const Installed& each : *table) {
     for (const c10::DispatchKey key : {kDeviceKey, kDeviceAutogradKey}) {
-      if (key == kDeviceAutogradKey && !is_composite) continue;
-      auto kernel = std::make_unique<Kernel>(route, op, key);
-      library->impl(
-          c10::toString(op.operator_name()).c_str(),
-          torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
-      recent.push_back(op.getComputedKernelForDispatchKey(key));
-      if (recent.size() > 4096) recent.pop_front();
+      if (key == kDeviceAutogradKey && !each.python_autograd) continue;
+      library->impl(c10::toString(each.op.operator_name()).c_str(),
+                    torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<serve>()));
     }
   }
 }
@@ -247,7 +275,7 @@ void set_routes(bool enabled) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(pmpp, library) {
-  library.def("_set_routes(bool enabled) -> ()", &set_routes);
+  library.def("_routes_switch() -> int", [] { return reinterpret_cast<int64_t>(&set_routes); });
   library.def("_set_unrouted(bool value) -> ()", [](bool value) { is_unrouted = value; });
 }
 

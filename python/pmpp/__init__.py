@@ -7,6 +7,7 @@ from pmpp.catalog import ALL as _ALL
 from pmpp.catalog import register as _register
 from pmpp.graphs.replay import replay
 from pmpp.invariance.check import check_invariance
+from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.invariance.switch import batch_invariant
 from pmpp.ops.gated.function import gated_matmul
 from pmpp.ops.grayscale.op import grayscale
@@ -20,6 +21,7 @@ __all__ = [
     "gated_matmul",
     "grayscale",
     "grouped_matmul",
+    "is_batch_invariant_enabled",
     "kernelbot",
     "matmul",
     "nn",

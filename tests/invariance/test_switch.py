@@ -1,5 +1,6 @@
 """Turning the mode on and off, and what it leaves to torch."""
 
+import contextlib
 import threading
 import time
 import warnings
@@ -12,6 +13,7 @@ from support.invariance import device, pmpp_calls  # noqa: F401
 from torch.nn import functional
 
 import pmpp
+from pmpp.invariance import state
 from pmpp.invariance.routes import ROUTES
 
 pytestmark = pytest.mark.filterwarnings("error:pmpp")
@@ -69,15 +71,15 @@ def test_only_a_bool_is_taken(enabled):
 
 
 def test_it_is_undone_exactly_after_an_exception(is_routed):
-    def state():
+    def snapshot():
         kernels = [torch._C._dispatch_dump(route.overload.name()) for route in ROUTES]
         return kernels, torch.backends.mha.get_fastpath_enabled()
 
-    before = state()
+    before = snapshot()
     with pytest.raises(KeyError), pmpp.batch_invariant():
-        assert is_routed() and state() != before
+        assert is_routed() and snapshot() != before
         raise KeyError
-    assert state() == before
+    assert snapshot() == before
 
 
 def test_it_holds_for_all_threads_and_their_blocks_may_end_in_any_order(is_routed):
@@ -159,3 +161,109 @@ def test_exact_sums_need_no_warning(device):  # noqa: F811
     x = torch.ones(3, 4, dtype=torch.bool, device=device)
     with pmpp.batch_invariant():
         assert x.sum(1).tolist() == [4] * 3 and x.cumsum(0)[:, 0].tolist() == [1, 2, 3]
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def state_of(is_routed):
+    assert pmpp.is_batch_invariant_enabled() is is_routed()
+    return is_routed()
+
+
+def test_it_says_whether_it_is_on(is_routed):
+    assert not state_of(is_routed)
+    with pmpp.batch_invariant():
+        assert state_of(is_routed) and in_thread(lambda: state_of(is_routed))
+        with pmpp.batch_invariant(False):
+            assert not state_of(is_routed) and not in_thread(lambda: state_of(is_routed))
+
+
+@pytest.mark.parametrize("as_block", [False, True])
+@pytest.mark.parametrize("goes_first", [False, True])
+def test_another_thread_never_takes_it_from_a_block(is_routed, as_block, goes_first):
+    with ThreadPoolExecutor(1) as other, contextlib.ExitStack() as ending:
+
+        def turn_off():
+            switch = other.submit(pmpp.batch_invariant, False).result()
+            if as_block:
+                other.submit(switch.__enter__).result()
+                ending.callback(lambda: other.submit(switch.__exit__).result())
+
+        @pmpp.batch_invariant()
+        def work():
+            if not goes_first:
+                turn_off()
+            # A worker of this block, such as a thread of autograd, keeps the mode too.
+            assert state_of(is_routed) and in_thread(lambda: state_of(is_routed))
+            return other.submit(state_of, is_routed).result()
+
+        if goes_first:
+            turn_off()
+        assert work() is (goes_first and not as_block)
+    assert not state_of(is_routed)
+
+
+def test_a_plain_call_holds_for_all_threads(is_routed):
+    in_thread(lambda: pmpp.batch_invariant(True))
+    assert state_of(is_routed)
+    in_thread(lambda: pmpp.batch_invariant(False))
+    assert not state_of(is_routed)
+
+
+def test_threads_may_share_one_switch(is_routed):
+    switch = pmpp.batch_invariant()
+    with ThreadPoolExecutor(1) as other:
+        with switch:
+            other.submit(switch.__enter__).result()
+        with pmpp.batch_invariant(False):
+            assert other.submit(state_of, is_routed).result()
+        other.submit(switch.__exit__).result()
+    assert not state_of(is_routed)
+
+
+def test_old_plain_calls_are_forgotten(is_routed):
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(30):
+            pmpp.batch_invariant(False)
+            other.submit(pmpp.batch_invariant, False).result()
+            in_thread(lambda: pmpp.batch_invariant(False))
+    assert len(state._requests) < 8
+
+
+def test_tight_toggles_beside_threads_that_multiply_and_differentiate(device):  # noqa: F811
+    stop = threading.Event()
+
+    def work():
+        x = torch.ones(8, 24, device=device, requires_grad=True)
+        while not stop.is_set():
+            total = functional.linear(x, x).softmax(-1).mm(x).sum(-1).mean(0)
+            assert total.item() == 24 and torch.autograd.grad(total, x)[0].eq(1 / 8).all()
+
+    with ThreadPoolExecutor(3) as pool:
+        workers = [pool.submit(work) for _ in range(3)]
+        try:
+            for _ in range(400 if device == "cuda" else 40):
+                with pmpp.batch_invariant():
+                    pass
+        finally:
+            stop.set()
+        for each in workers:
+            each.result()
+
+
+def test_without_a_gpu_it_warns_once():
+    code = """
+        import warnings, pmpp
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for on in (False, True, False, True):
+                pmpp.batch_invariant(on)
+                print(len(caught))
+        print(caught[0].message)
+    """
+    *counts, message = run_python(code, CUDA_VISIBLE_DEVICES="").splitlines()
+    assert counts == ["0", "1", "1", "1"]
+    assert "changes nothing, since there is no CUDA GPU" in message

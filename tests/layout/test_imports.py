@@ -26,7 +26,7 @@ ALLOWED = {
     "tuning": {"core", "native", "files", "file_lock", "bench.timing"},
     "catalog": {"core", "ops", "registration", "tuning"},
     "nn": {"torch_private", "ops.gated.function", "ops.grouped.function"},
-    "graphs": {"torch_private", "invariance.switch"},
+    "graphs": {"torch_private", "invariance.state"},
     "invariance": {*BELOW_OPS, "native", "problems", "ops", "registration.after_import"},
 }
 #: Those of named tuples, which are public, and those of transformers.

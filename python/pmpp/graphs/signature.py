@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pmpp.invariance.switch import is_on as is_invariant
+from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.torch_private.graphs import settings
 from pmpp.torch_private.tensors import ORDINARY
 
@@ -57,7 +57,7 @@ class Signature:
                 *map(self._describe, args),
                 self._describe(kwargs) if kwargs else None,
                 settings(),
-                is_invariant(),
+                is_batch_invariant_enabled(),
             )
             self.key = (self.form, *map(torch.Tensor.data_ptr, self.tensors))
         except RuntimeError:

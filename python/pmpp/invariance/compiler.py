@@ -5,28 +5,22 @@ import functools
 import hashlib
 from pathlib import Path
 
+from pmpp.invariance import state
 from pmpp.registration.after_import import after_import
 
-#: While the mode is on, what undoes the compiler's settings.
-_undo: contextlib.ExitStack | None = None
+#: Holds what undoes the compiler's settings, while the mode is installed.
+_undo: list[contextlib.ExitStack] = []
 _is_loaded = False
 
 
-def enter() -> None:
+def install(undo: contextlib.ExitStack) -> None:
     """Does nothing to a process until it imports Dynamo, which takes seconds."""
-    global _undo
-    _undo = contextlib.ExitStack()
+    _undo.append(undo.enter_context(contextlib.ExitStack()))
+    undo.callback(_undo.clear)
     if _is_loaded:
-        _apply(_undo)
+        _apply()
     else:
         _await_compiler()
-
-
-def leave() -> None:
-    global _undo
-    if _undo is not None:
-        _undo.close()
-    _undo = None
 
 
 @functools.cache
@@ -38,22 +32,25 @@ def _on_loaded() -> None:
     global _is_loaded
     from pmpp.torch_private import compiler_state
 
-    compiler_state.guard_every_graph(lambda: _undo is not None, "pmpp.batch_invariant")
+    compiler_state.guard_every_graph(state.is_batch_invariant_enabled, "pmpp.batch_invariant")
     _is_loaded = True
-    if _undo is not None:
-        _apply(_undo)
+    _apply()
 
 
-def _apply(undo: contextlib.ExitStack) -> None:
+def _apply() -> None:
     from pmpp.torch_private import compiler_state
 
-    # Graphs on disk are found by what Dynamo traced, which the routes come after.
-    undo.callback(compiler_state.tag_cached_graphs(f"pmpp-invariant-{_digest_of_routes()}"))
-    # Otherwise a fused value skips its rounding, and what is fused follows the shapes.
-    undo.callback(compiler_state.round_as_eager())
+    for undo in _undo:
+        # Graphs on disk are found by what Dynamo traced, which the routes come after.
+        tag = f"pmpp-invariant-{_digest_of_routes()}"
+        undo.enter_context(compiler_state.tagged_graphs(tag, state.is_batch_invariant_enabled))
+        # Otherwise a fused value skips its rounding, and what is fused follows the shapes.
+        undo.enter_context(compiler_state.eager_rounding(state.is_batch_invariant_enabled))
 
 
 @functools.cache
 def _digest_of_routes() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    """Attention's gradients are traced into the graphs too."""
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.glob("invariance/*.py"), *package.glob("ops/attention/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -7,7 +7,7 @@ import torch
 
 from pmpp.core.sizes import holds
 from pmpp.invariance.routes import Uncovered, is_exact, require_alike, route
-from pmpp.torch_private.overrides import is_channels_last
+from pmpp.torch_private.overrides import memory_format_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -41,7 +41,7 @@ def convolution(
         raise Uncovered("of its shapes")
 
     layout = torch.contiguous_format
-    if is_channels_last(x) or is_channels_last(weight):
+    if any(memory_format_of(each) != torch.contiguous_format for each in (x, weight)):
         layout = _CHANNELS_LAST[x.dim()]
     rank = len(patch)
     for axis in range(rank + 1, 1, -1):  # Each axis becomes a patch's place, and a place within it.

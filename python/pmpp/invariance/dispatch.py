@@ -9,7 +9,9 @@ import torch
 
 from pmpp.core.unrouted import is_unrouted, unrouted
 from pmpp.invariance.routes import Level, Route, Uncovered
+from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.torch_private import overrides
+from pmpp.torch_private.checkpoints import is_in_backward
 from pmpp.torch_private.dispatch import Overload, no_autocast
 from pmpp.torch_private.tracers import never_compile
 
@@ -28,7 +30,7 @@ def keys(route: Route, device_type: str) -> dict[str, torch.DispatchKey]:
 
 def eager(
     route: Route,
-    torch_kernel: Any,
+    torch_kernel: Callable[[], Any],
     after: Callable[[], None],
     keyset: torch.DispatchKeySet,
     /,
@@ -38,7 +40,7 @@ def eager(
     """The kernel of a dispatch key. It calls `after` once a route has run on real tensors."""
 
     def on_torch() -> Any:
-        return torch_kernel.call_boxed(keyset, *args, **kwargs)
+        return torch_kernel().call_boxed(keyset, *args, **kwargs)
 
     return _serve(route, args, kwargs, on_torch, after if route.level is Level.KERNEL else None)
 
@@ -75,7 +77,7 @@ def _serve(
     on_torch: Callable[[], Any],
     after: Callable[[], None] | None = None,
 ) -> Any:
-    if is_unrouted():
+    if is_unrouted() or not is_batch_invariant_enabled():
         return on_torch()
     try:
         with no_autocast():  # It has had its turn, if it applies to this op.
@@ -95,7 +97,7 @@ def _serve(
 
 
 def _warn_once(name: str, reason: str) -> None:
-    if name in WARNED or overrides.is_in_backward():  # The promise is about outputs.
+    if name in WARNED or is_in_backward():  # The promise is about outputs.
         return
     warnings.warn(
         f"pmpp.batch_invariant: aten::{name} runs on torch's kernel, since {reason}. "

@@ -31,6 +31,8 @@ def statistic(kind: str, x: torch.Tensor, dim: int, correction: float) -> torch.
         return mean(x, dim)
     if kind == "mean_square":
         return mean(x * x, dim)
+    # Near the data, the mean's rounding is small beside their spread, however large they are.
+    x = x - x.amax(dim, keepdim=True)
     centred = x - mean(x, dim)
     variance = mean(centred * centred, dim)
     if correction:

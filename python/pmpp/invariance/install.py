@@ -2,14 +2,17 @@
 
 import collections
 import contextlib
+import functools
 import warnings
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from pmpp.core import backends
 from pmpp.invariance import (  # noqa: F401
     attention,
+    checkpoint,
     compiler,
     convolution,
     dispatch,
@@ -22,35 +25,48 @@ from pmpp.invariance import (  # noqa: F401
     reductions,
     uncovered,
 )
-from pmpp.invariance.routes import ROUTES
+from pmpp.invariance.routes import ROUTES, Route
 from pmpp.torch_private import overrides
 
 #: The type of device whose kernels are replaced. Tests choose the CPU.
 DEVICE_TYPE = "cuda"
 
-# Removing a kernel frees it, even if another thread is about to run it. These copies delay that.
-_recent_kernels: collections.deque[object] = collections.deque(maxlen=4096)
+# Removing a kernel frees it, even if another thread has just looked it up and waits for the GIL.
+# These copies keep the kernels of the last hundred or so installations.
+_recent_kernels: collections.deque[object] = collections.deque(maxlen=1 << 14)
+#: The kernel that each route has replaced, by the name of the dispatch key.
+_torch_kernels: dict[tuple[Route, str], Any] = {}
 
 
-def install() -> contextlib.ExitStack:
+def install(undo: contextlib.ExitStack) -> None:
     if backends.default_from_environment() == "torch":
-        warnings.warn(
-            "pmpp.batch_invariant: PMPP_BACKEND is 'torch', so products run on torch's kernels. "
-            "Their bits may depend on the batch.",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-    with contextlib.ExitStack() as undo:
-        _install_routes(undo)
-        # These fused paths of `torch.nn` call cuBLAS and torch's attention past the dispatcher.
-        mha = torch.backends.mha
-        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        undo.callback(compiler.leave)
-        compiler.enter()
-        undo.callback(experts.leave)
-        experts.enter()
-        return undo.pop_all()
+        _warn("PMPP_BACKEND is 'torch', so products run on torch's kernels")
+    elif DEVICE_TYPE == "cuda":
+        _warn_once_without_gpu()
+    _install_routes(undo)
+    # These fused paths of `torch.nn` call cuBLAS and torch's attention past the dispatcher.
+    mha = torch.backends.mha
+    undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+    mha.set_fastpath_enabled(False)
+    checkpoint.install(undo)
+    compiler.install(undo)
+    undo.callback(experts.leave)
+    experts.enter()
+
+
+@functools.cache
+def _warn_once_without_gpu() -> None:
+    """Starts no CUDA context. Without one, a card that is too old is named at its first op."""
+    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not cards or torch.cuda.is_initialized() or torch.version.hip:
+        reasons = [*map(backends.why_no_kernels, cards)] or ["there is no CUDA GPU"]
+        if all(reasons):
+            _warn(f"the mode changes nothing, since {reasons[0]}")
+
+
+def _warn(text: str) -> None:
+    message = f"pmpp.batch_invariant: {text}. Results may depend on the batch."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _install_routes(undo: contextlib.ExitStack) -> None:
@@ -58,17 +74,22 @@ def _install_routes(undo: contextlib.ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
     undo.callback(overrides.forget_dispatch, overloads)
     undo.callback(overrides.remove, library)
-    fast = native.FastRoutes(DEVICE_TYPE)
-    undo.callback(fast.stop)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for route in ROUTES:
             keys = dispatch.keys(route, DEVICE_TYPE)
-            torch_kernels = [torch.library.get_kernel(route.overload, key) for key in keys.values()]
-            for (name, key), torch_kernel in zip(keys.items(), torch_kernels, strict=True):
-                kernel = partial(dispatch.eager, route, torch_kernel, fast.start)
-                library.impl(route.overload, kernel, name, with_keyset=True)
+            for name, key in keys.items():
+                _torch_kernels[route, name] = torch.library.get_kernel(route.overload, key)
+            for name, key in keys.items():
+                library.impl(route.overload, _kernel(route, name), name, with_keyset=True)
                 _recent_kernels.append(torch.library.get_kernel(route.overload, key))
-            rule = partial(dispatch.traced, route, DEVICE_TYPE)
+            rule = functools.partial(dispatch.traced, route, DEVICE_TYPE)
             undo.callback(overrides.add_tracing_rule(route.overload, rule))
     overrides.forget_dispatch(overloads)
+
+
+@functools.cache
+def _kernel(route: Route, key: str) -> Callable[..., Any]:
+    """Never freed, since a thread may still run it long after the mode has ended."""
+    start = functools.partial(native.start_fast_routes, DEVICE_TYPE)
+    return functools.partial(dispatch.eager, route, lambda: _torch_kernels[route, key], start)

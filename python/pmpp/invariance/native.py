@@ -1,11 +1,13 @@
 """The CUDA library's part in the mode: the reductions, and a path with no Python for hot routes."""
 
+import ctypes
 import functools
-import threading
+from collections.abc import Callable
 
 import torch
 
 from pmpp.core import unrouted
+from pmpp.invariance import state
 
 
 @functools.cache
@@ -22,31 +24,23 @@ def has_library(device_type: str) -> bool:
     return True
 
 
-class FastRoutes:
-    """The kernels of `csrc/bindings/routes.cpp`, for one time that the mode is on.
+@functools.cache
+def start_fast_routes(device_type: str) -> None:
+    """Puts the kernels of `csrc/bindings/routes.cpp` to use, from now on.
 
-    They start once a route has run, so that turning the mode on neither builds nor starts CUDA.
+    This waits until a route has run, so that turning the mode on neither builds nor starts CUDA.
     """
+    if has_library(device_type):
+        # Unlike an op, a call through this type holds the GIL. Other threads then wait in Python,
+        # and do not read the dispatcher's table while it is half written.
+        set_routes = ctypes.PYFUNCTYPE(None, ctypes.c_bool)(torch.ops.pmpp._routes_switch())
+        with state.lock:
+            state.LISTENERS.append(functools.partial(_follow_mode, set_routes))
+            _follow_mode(set_routes)
 
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
-        self._lock = threading.Lock()
-        self._may_start, self._is_started = True, False
 
-    def start(self) -> None:
-        if not self._may_start:
-            return
-        is_possible = has_library(self._device_type)
-        with self._lock:
-            if self._may_start and is_possible:
-                unrouted.mirrors.append(torch.ops.pmpp._set_unrouted.default)
-                torch.ops.pmpp._set_routes(True)
-                self._is_started = True
-            self._may_start = False
-
-    def stop(self) -> None:
-        with self._lock:
-            if self._is_started:
-                torch.ops.pmpp._set_routes(False)
-                unrouted.mirrors.clear()
-            self._may_start = self._is_started = False
+def _follow_mode(set_routes: Callable[[bool], None]) -> None:
+    """Only the routes in Python know which threads have left the mode."""
+    enabled = state.is_enabled_everywhere()
+    unrouted.mirrors[:] = [torch.ops.pmpp._set_unrouted.default] if enabled else []
+    set_routes(enabled)

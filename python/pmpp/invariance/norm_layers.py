@@ -9,6 +9,7 @@ import torch
 from pmpp.core.sizes import holds
 from pmpp.invariance.reductions import reduce
 from pmpp.invariance.routes import Level, Uncovered, require_dtype, route
+from pmpp.torch_private.overrides import memory_format_of
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -20,8 +21,19 @@ def _statistic(kind: str, x: Tensor, rank: int) -> Tensor:
 
 def _standardise(x: Tensor, rank: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """Over the last `rank` axes: the result, the mean and the inverse deviation, all in fp32."""
-    mean, scale = _statistic("mean", x, rank), (_statistic("var", x, rank) + eps).rsqrt()
-    return (x.float() - mean) * scale, mean, scale
+    shifted, first = _from_first(x, rank)
+    mean = _statistic("mean", shifted, rank)
+    scale = (_statistic("mean_square", shifted - mean, rank) + eps).rsqrt()
+    return (shifted - mean) * scale, mean + first, scale
+
+
+def _from_first(x: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """`x` less its first element over the last `rank` axes, and that element, in fp32.
+
+    The mean of the differences is then rounded by far less than their spread.
+    """
+    first = x[(..., *[slice(1)] * rank)].float()
+    return x - first, first
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -70,7 +82,8 @@ def group_norm(
     result, mean, scale = _standardise(grouped, 1, eps)
     weight, bias = (each if each is None else each.unsqueeze(1) for each in (weight, bias))
     result = _affine(result.view(batch, channels, places), weight, bias, x.dtype)
-    return result.view(x.shape), *(each.squeeze(2).to(x.dtype) for each in (mean, scale))
+    result = result.view(x.shape).contiguous(memory_format=memory_format_of(x))
+    return result, *(each.squeeze(2).to(x.dtype) for each in (mean, scale))
 
 
 @route(aten.instance_norm.default, level=Level.COMPOSITE)
@@ -92,7 +105,7 @@ def instance_norm(
         raise Uncovered("it tracks running statistics")
     require_dtype(x.dtype)
     axes = range(2, x.dim())
-    wide = x.float().contiguous()
+    wide = _from_first(x, len(axes))[0].contiguous()
     variance, mean = torch.var_mean(wide, tuple(axes), correction=0, keepdim=True)
     shape = (-1, *(1 for _ in axes))
     weight, bias = (each if each is None else each.view(shape) for each in (weight, bias))

@@ -83,7 +83,7 @@ class Derivatives:
             return self._op.pack(
                 [
                     each.to(device, dtype, copy=any(each is t for t in given)).expand(shape)
-                    if dtype.is_floating_point
+                    if each is not None and dtype.is_floating_point
                     else None
                     for each, (shape, dtype, device) in zip(found, ctx.results, strict=True)
                 ]

@@ -3,9 +3,11 @@
 Dynamo's list of global guards is closed, and from torch 2.12 a setting holds for one thread only.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch._dynamo
 import torch._inductor.config
@@ -32,19 +34,44 @@ def guard_every_graph(read: Callable[[], bool], name: str) -> None:
         torch._dynamo.reset_code_caches()
 
 
-def force(config: Any, name: str, value: object) -> Callable[[], None]:
-    """Gives a compiler's setting this value on all threads. Returns what undoes that."""
+@contextlib.contextmanager
+def _forced(config: Any, name: str, value: object, applies: Callable[[], bool]) -> Iterator[None]:
+    """Inside, a compiler's setting has this value on each thread for which `applies()` holds."""
     entry = config._config[name]
-    before, entry.env_value_force = entry.env_value_force, value
-    return functools.partial(setattr, entry, "env_value_force", before)
+    kind, before = type(entry), entry.env_value_force
+    forced = property(lambda _: value if applies() else before)
+    entry.__class__ = type(kind.__name__, (kind,), {"env_value_force": forced})
+    try:
+        yield
+    finally:
+        entry.__class__ = kind
 
 
-def tag_cached_graphs(tag: str) -> Callable[[], None]:
-    """Adds `tag` to the key of each graph on disk. Returns what undoes that."""
+def tagged_graphs(tag: str, applies: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """Inside, the key of each graph on disk holds `tag`."""
     config = torch.compiler.config
-    return force(config, "cache_key_tag", config.cache_key_tag + tag)
+    return _forced(config, "cache_key_tag", config.cache_key_tag + tag, applies)
 
 
-def round_as_eager() -> Callable[[], None]:
-    """Has Inductor round after each op, fused or not. Returns what undoes that."""
-    return force(torch._inductor.config, "emulate_precision_casts", True)
+@contextlib.contextmanager
+def eager_rounding(applies: Callable[[], bool]) -> Iterator[None]:
+    """Inside, Inductor rounds after each op, fused or not.
+
+    Newer versions answer that setting by pointing Triton at the CUDA toolkit's libdevice for the
+    rest of the process, or warn if there is none. They now do so only if the user has asked for it.
+    """
+    from torch._inductor.runtime import compile_tasks
+
+    config: Any = torch._inductor.config
+    name, is_users = "_set_triton_libdevice_path_impl", config.emulate_precision_casts
+    switch_libdevice = getattr(compile_tasks, name, lambda: None)
+
+    def switch_if_asked() -> None:
+        if is_users or config.eager_numerics.use_pytorch_libdevice or not applies():
+            switch_libdevice()
+
+    with (
+        _forced(config, "emulate_precision_casts", True, applies),
+        mock.patch.object(compile_tasks, name, switch_if_asked, create=True),
+    ):
+        yield

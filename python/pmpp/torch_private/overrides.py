@@ -59,12 +59,8 @@ def forget_dispatch(overloads: Iterable[Overload]) -> None:
         overload._dispatch_cache.clear()
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def is_channels_last(tensor: torch.Tensor) -> bool:
-    """Whether torch's convolutions take these strides as asking for channels last."""
+def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
+    """The format that torch's convolutions and norm layers take these strides to ask for."""
     from torch._prims_common import suggest_memory_format
 
-    return suggest_memory_format(tensor) != torch.contiguous_format
+    return suggest_memory_format(tensor)

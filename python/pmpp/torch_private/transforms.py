@@ -23,6 +23,11 @@ set_forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 _BATCHED = torch._C.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
 
 
+def is_in_forward_mode() -> bool:
+    """Whether any tensor may carry a tangent, from `forward_ad` or from `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
 def single_level_function(name: str, methods: Mapping[str, Any]) -> Callable[..., Any]:
     """The `apply` of an `autograd.Function` with these methods that `torch.func` does not see."""
     # Compiled autograd asks a node's function for its key, which only the public class has.

@@ -1,60 +1,84 @@
-"""Attention's gradients, which are torch's, and its FLOP count. The log-sum-exp has no gradient."""
+"""Attention's rules for autograd, and its FLOP count. The log-sum-exp has no derivative."""
 
 from typing import Any
 
 import torch
-from torch.backends import cuda
-from torch.nn.functional import scaled_dot_product_attention
 
 from pmpp.core.call import Call
 from pmpp.core.op import Result
 from pmpp.core.rules import Rules, Tensors
-from pmpp.core.sizes import holds
 from pmpp.core.unrouted import unrouted
-from pmpp.torch_private import attention
+from pmpp.ops.attention import backward, derivatives
+from pmpp.torch_private.dispatch import no_autocast
+from pmpp.torch_private.transforms import is_in_forward_mode
+
+Tensor = torch.Tensor
 
 
-def _save(ctx: Any, call: Call, results: tuple[torch.Tensor, torch.Tensor]) -> None:
+def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(results[1])
-    ctx.save_for_backward(*call.tensors.values(), *results)
-    ctx.scale, ctx.is_causal = call.options["scale"], call.options["is_causal"]
+    q, k, v, mask = call.tensors.values()
+    assert q is not None and k is not None and v is not None
+    ctx.save_for_backward(q, k, v, mask, *results)
+    ctx.options = call.options["scale"], call.options["is_causal"]
+    # Chosen now, since `sdpa_kernel` may have ended by the time of the backward pass.
+    is_plain = not (call.options["widen"] or is_in_forward_mode())
+    ctx.kernel = backward.choose_kernel(q, k, v, mask, ctx.options[1]) if is_plain else None
 
 
-def _backward(ctx: Any, grad: torch.Tensor, _: None) -> Tensors:
-    q, k, v, mask, out, log_sum_exp = ctx.saved_tensors
-    is_grouped, is_recorded = not holds(q.shape[1] == k.shape[1]), torch.is_grad_enabled()
-    # With gradients on, torch answers for its backward kernels too.
-    with unrouted(), torch.enable_grad():
-        if mask is None and q.is_cuda and out.dtype == q.dtype and not is_recorded:
-            call = cuda.SDPAParams(q, k, v, None, 0.0, ctx.is_causal, is_grouped)
-            if kernel := attention.backward_kernel(call):
-                with torch.no_grad():
-                    grads = kernel(grad, q, k, v, out, log_sum_exp, ctx.is_causal, ctx.scale)
-                return *grads, None
-
-        # Torch's other kernels keep state of their own from forward to backward, so both are run.
-        if mask is not None and mask.dtype == torch.bool:  # cuDNN gives an empty row all keys.
-            grad = grad * mask.any(-1, keepdim=True)
-        needs = ctx.needs_input_grad[:4]
-        # Views keep the gradients apart where one tensor is several of the arguments.
-        inputs = [x if x is None else x.view_as(x) for x in (q, k, v, mask)]
-        again = _on_torch(inputs, ctx.is_causal, ctx.scale, is_grouped)
-        wanted: list[Any] = [x for x, need in zip(inputs, needs, strict=True) if need]
-        found = iter(torch.autograd.grad(again, wanted, grad.to(q.dtype), create_graph=is_recorded))
-    return [next(found) if need else None for need in needs]
+def _backward(ctx: Any, grad: Tensor, _: None) -> Tensors:
+    q, k, v, mask, out, lse = ctx.saved_tensors
+    wants_mask = ctx.needs_input_grad[3]
+    if ctx.kernel is None or is_in_forward_mode():
+        grads = _by_formula(ctx.options, wants_mask, grad, q, k, v, mask)
+    else:
+        compute = _Fused.apply if torch.is_grad_enabled() else _Fused.forward
+        grads = compute(grad, q, k, v, mask, out, lse, *ctx.options, ctx.kernel, wants_mask)
+    return *grads[:3], grads[3] if wants_mask else None
 
 
-def _on_torch(inputs: list[Any], is_causal: bool, scale: float, is_grouped: bool) -> torch.Tensor:
-    q, k, v, mask = inputs
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.dim())].expand(-1, -1, -1, k.shape[2])
-        if is_causal:  # Not all of torch's kernels take both.
-            seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-            mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, float("-inf"))
-        mask, is_causal = mask if mask.dtype == torch.bool else mask.to(q.dtype), False
-    return scaled_dot_product_attention(
-        q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
-    )
+def _by_formula(options: tuple[float, bool], wants_mask: bool, *tensors: Any) -> tuple[Tensor, ...]:
+    with unrouted(), no_autocast():
+        *grads, of_scores = derivatives.gradients(*tensors, *options)
+        mask = tensors[4]
+        return (
+            (*grads, of_scores.sum_to_size(mask.shape).to(mask.dtype)) if wants_mask else (*grads,)
+        )
+
+
+class _Fused(torch.autograd.Function):
+    """The gradients from a fused kernel. Only differentiating them again builds the scores.
+
+    `torch.func.grad` records its backward pass, and would otherwise need far more memory.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(torch.ops.pmpp._attention_backward.default(*arguments))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:5])
+        ctx.options, ctx.wants_mask = inputs[7:9], inputs[10]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensors:
+        tensors, count = ctx.saved_tensors, 4 + ctx.wants_mask
+
+        def formula(*varied: Tensor) -> tuple[Tensor, ...]:
+            return _by_formula(ctx.options, ctx.wants_mask, *varied, *tensors[count:])
+
+        pull_back = torch.func.vjp(formula, *tensors[:count])[1]
+        return *pull_back(grads[: count - 1]), *[None] * (11 - count)
+
+
+def _tangent(call: Call, tangents: Tensors) -> tuple[Tensor, None]:
+    tensors: Any = call.tensors.values()
+    options = call.options["scale"], call.options["is_causal"]
+    with unrouted(), no_autocast():
+        return derivatives.tangent(*tensors, tangents, *options), None  # type: ignore[call-arg]
 
 
 def _flops(call: Call, result: Result) -> int:
@@ -63,4 +87,4 @@ def _flops(call: Call, result: Result) -> int:
     return 2 * batches * heads * queries * k.shape[2] * (k.shape[3] + value_size)
 
 
-RULES = Rules(_save, _backward, flops=_flops)
+RULES = Rules(_save, _backward, _tangent, flops=_flops)
