@@ -96,7 +96,7 @@ def _hopper(
         kind, slab = _FORMATS[form]
         for rows, width, depth in tiles:
             name = f"matmul_hopper_{form}_{rows}x{width}x{depth}" + "_shifted" * shifted
-            shape = f"{kind}, {rows // 64}, {width}, {depth // slab} * {kind}::kPlanes"
+            shape = f"{kind}, {rows // 64}, {width}, {depth // slab} * {kind}::kComponents"
             start = "kShifted" if shifted else "kAligned"
             found[name] = f"prepare_shape<Shape<{shape}, Rows::{start}>>"
     return found
@@ -165,16 +165,19 @@ FAMILIES = {
         },
         architectures=(90,),
     ),
-    "attention_merge": Family(
-        "attention/merge.cuh",
+    "attention_combine": Family(
+        "attention/combine.cuh",
         "attention",
-        {f"attention_merge_{dtype}": f"prepare_merge<{_TYPES[dtype]}>" for dtype in _SIXTEEN_BIT},
+        {
+            f"attention_combine_{dtype}": f"prepare_combine<{_TYPES[dtype]}>"
+            for dtype in _SIXTEEN_BIT
+        },
         architectures=(90,),
     ),
-    "attention_pack": Family(
-        "attention/pack.cuh",
+    "attention_copy": Family(
+        "attention/copy.cuh",
         "attention",
-        {f"attention_pack_{size}": f"prepare_pack<Unsigned<{size}>>" for size in (1, 2, 4)},
+        {f"attention_copy_{size}": f"prepare_copy<Unsigned<{size}>>" for size in (1, 2, 4)},
         architectures=(90,),
     ),
     "matmul_ampere": Family(

@@ -61,4 +61,14 @@ __host__ __device__ __forceinline__ To convert(From value) {
   }
 }
 
+// Rounds two values to a 16-bit float type, and packs them into one register.
+template <typename Element>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
 }  // namespace pmpp

@@ -5,9 +5,9 @@
 
 namespace pmpp {
 
-// Drops the first `bytes` of `words`, which is less than their last vector of `kVector` words.
-// Registers have no run-time index, so whole words move by one bit of `bytes` at a time. That is a
-// recursion because nvcc leaves such a loop rolled, which puts `words` in local memory.
+// Shifts `words` down by `bytes`, which is less than one vector of `kVector` words. Registers have
+// no run-time index, so this is a barrel shifter: each bit of `bytes` selects one fixed move. It is
+// a recursion because nvcc leaves such a loop rolled, which puts `words` in local memory.
 template <int kVector, int kBy = kVector / 2, int kWords>
 __device__ __forceinline__ void drop_bytes(uint32_t (&words)[kWords], uint32_t bytes) {
 #pragma unroll

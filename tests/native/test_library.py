@@ -29,10 +29,7 @@ STACK = 32
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
     r"6reduce.*4foldI": 784,
-    # These spill at their cap on registers: heads of 256, and the widest narrow tile of fp32.
-    r"attention_kernel.*Li256E": 80,
-    r"6narrow.*ShapeILi32E": 40,
-    # So does the widest strip with neither operand in pairs, on this card but not on Hopper.
+    # The widest strip spills with neither operand in pairs, on this card but not on Hopper.
     r"sm_120 .*5strip.*Li16ELb0ELb0E": 96,
 }
 

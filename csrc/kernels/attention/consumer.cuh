@@ -1,91 +1,95 @@
-// A warpgroup that takes 64 rows through their keys.
+// A consumer warpgroup: the main loop over the KV tiles, for 64 rows. S = Q Kᵀ, P = exp2(S -
+// row_max) and O += P V.
 //
-// While it weighs one tile's scores, the tensor cores add the tile before to its sums. Two
-// consumers take turns to issue products, so that one's softmax also hides behind the other's.
+// The softmax of one tile overlaps P V of the tile before. Two consumers also play ping-pong, so
+// that the softmax of one overlaps the other's wgmmas.
 #pragma once
 
 #include "../ptx/pdl.cuh"
-#include "../ptx/wgmma_registers.cuh"
-#include "total.cuh"
+#include "../ptx/wgmma.cuh"
+#include "epilogue.cuh"
+#include "tile_scheduler.cuh"
 
 namespace pmpp::attention {
 
 template <typename Shape>
 class Consumer {
   using Element = typename Shape::Element;
-  static constexpr int kWidth = Shape::kWidth, kTile = Shape::kTile;
-  // Terms in one instruction's sum, and their bytes in a row.
-  static constexpr int kStep = 16, kStepBytes = kStep * sizeof(Element),
-                       kPanelSteps = kPanel / kStep;
-  // Columns of values in one instruction. The assembler spills around a wider one.
-  static constexpr int kSpan = kWidth < 128 ? kWidth : 128;
+  static constexpr int kHeadDim = Shape::kHeadDim, kBlockN = Shape::kBlockN;
+  // The K extent of one wgmma, in elements and in bytes.
+  static constexpr int kMmaK = 16, kMmaKBytes = kMmaK * sizeof(Element),
+                       kPanelSteps = kPanel / kMmaK;
+  // Columns of V in one wgmma. ptxas spills around a wider one.
+  static constexpr int kMmaN = kHeadDim < 128 ? kHeadDim : 128;
 
  public:
   __device__ __forceinline__ Consumer(const Params& params, int index)
-      : params_(params), index_(index) {}
+      : params_(params), index_(index), kv_(Memory<Shape>::kv_pipeline(params)) {}
 
   __device__ __forceinline__ void run() {
     if (index_ == 1) pass_turn();
     ptx::pdl_wait();
-    for (int round = 0; item_of(round) < params_.items; ++round) {
-      const Work& work = await_work(round);
-      Total<Shape> total(params_, index_);
-      State state[2];
+    for (int wave = 0; work_index(wave) < params_.work_count; ++wave) {
+      const Work& work = wait_work(wave);
+      Epilogue<Shape> epilogue(params_, index_);
+      SoftmaxState state[2];
       if (work.begin < work.end) {
-        attend(work, state, total);
+        mainloop(work, state, epilogue);
       } else {
 #pragma unroll
-        for (float& sum : sums_) sum = 0.f;
+        for (float& value : acc_o_) value = 0.f;
       }
-      total.finish(work, sums_, state);
-      ptx::barrier_arrive_locally(address_of(&control().work_empty[round % 2]));
+      epilogue.finish(work, acc_o_, state);
+      ptx::mbarrier_arrive(work_pipeline(wave).empty());
     }
   }
 
  private:
-  // Leaves the last chunk in `sums_` and `state`.
-  __device__ __forceinline__ void attend(const Work& work, State (&state)[2], Total<Shape>& total) {
-    const Range range = work;  // In registers: the loop branches on it.
+  // Hands each chunk but the last to `epilogue`, and leaves the last in `acc_o_` and `state`.
+  __device__ __forceinline__ void mainloop(const Work& work, SoftmaxState (&state)[2],
+                                           Epilogue<Shape>& epilogue) {
+    const KeyRange range = work;  // A copy in registers, since the loop branches on it.
     int start = range.begin;
-    float decay[2];
-    find_extents(work);
-    take_queries();
-    int slot = await_tile();
-    await_turn();
-    start_scores(slot);
+    float rescale[2];
+    load_extents(work);
+    wait_q();
+    int stage = wait_kv();
+    wait_turn();
+    issue_qk(stage);
     pass_turn();
     ptx::wgmma_wait<0>();
-    end_scores(work, range, slot, start);
-    weigh(scores_, params_.scale, state, decay);
-    round_weights();
+    finish_qk(work, range, stage, start);
+    online_softmax(acc_s_, params_.scale_log2, state, rescale);
+    convert_p();
 
-    bool continues = false;
-    ptx::undefine(sums_);
-    slot = await_tile();
-    while ((start += kTile) < range.end) {
-      await_turn();
-      start_scores(slot);
-      const int value_slot = await_tile();
-      start_sums(value_slot, decay, continues);
+    bool continues = false;  // whether the tile in P adds to O, and does not start a chunk
+    ptx::undefine(acc_o_);
+    stage = wait_kv();
+    while ((start += kBlockN) < range.end) {
+      wait_turn();
+      issue_qk(stage);
+      const int v_stage = wait_kv();
+      issue_pv(v_stage, rescale, continues);
       pass_turn();
       ptx::wgmma_wait<1>();
-      end_scores(work, range, slot, start);
-      const State before[2] = {state[0], state[1]};
+      finish_qk(work, range, stage, start);
+      const SoftmaxState before[2] = {state[0], state[1]};
       continues = start <= range.origin || ((start - range.origin) & params_.chunk_mask);
       if (!continues) state[0] = state[1] = {};
-      weigh(scores_, params_.scale, state, decay);
-      // No weight is negative. Asking keeps the assembler from putting the softmax after the waits.
-      cursor_.parity ^= __any_sync(kAllLanes, state[0].weight + state[1].weight < 0.f);
-      slot = await_tile();
-      end_sums(value_slot);
-      round_weights();
-      if (!continues) total.add(sums_, before);
+      online_softmax(acc_s_, params_.scale_log2, state, rescale);
+      // A row_sum is never negative, so this changes nothing. It makes the next wait depend on the
+      // softmax, which ptxas would otherwise schedule after the waits, where it overlaps nothing.
+      kv_.phase ^= __any_sync(kAllLanes, state[0].row_sum + state[1].row_sum < 0.f);
+      stage = wait_kv();
+      finish_pv(v_stage);
+      convert_p();
+      if (!continues) epilogue.add(acc_o_, before);
     }
-    start_sums(slot, decay, continues);
-    end_sums(slot);
+    issue_pv(stage, rescale, continues);
+    finish_pv(stage);
   }
 
-  __device__ __forceinline__ void find_extents(const Work& work) {
+  __device__ __forceinline__ void load_extents(const Work& work) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = Row(params_, work, index_, first_row() + 8 * half).query;
@@ -99,121 +103,120 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void take_queries() {
-    ptx::barrier_wait(address_of(&control().queries_full), queries_parity_);
-    queries_parity_ ^= 1;
+  __device__ __forceinline__ void wait_q() {
+    q_.consumer_wait();
+    q_.advance();
     if constexpr (Shape::kQueriesInRegisters) {
       const int lane = threadIdx.x % kWarp, row = threadIdx.x / kWarp % 4 * 16 + lane % 16;
 #pragma unroll
-      for (int step = 0; step < kWidth / kStep; ++step) {
+      for (int step = 0; step < kHeadDim / kMmaK; ++step) {
         const int swizzled = (step % kPanelSteps * 2 + lane / 16) ^ row % 8;
-        const int offset = (step / kPanelSteps * kRows + row) * kRowBytes + swizzled * kVectorBytes;
-        ptx::load_matrices<false>(queries_[step], Memory<Shape>::queries(index_) + offset);
+        const int offset =
+            (step / kPanelSteps * kBlockM + row) * kRowBytes + swizzled * kVectorBytes;
+        ptx::ldmatrix<false>(q_fragments_[step], Memory<Shape>::q(index_) + offset);
       }
     }
   }
 
-  __device__ __forceinline__ int await_tile() {
-    const int slot = cursor_.slot;
-    ptx::barrier_wait(address_of(&control().tile_full[slot]), cursor_.parity);
-    cursor_.advance(params_);
-    return slot;
+  __device__ __forceinline__ int wait_kv() {
+    const int stage = kv_.stage;
+    kv_.consumer_wait();
+    kv_.advance();
+    return stage;
   }
 
-  __device__ __forceinline__ uint64_t descriptor_of(int slot) const {
-    return ptx::matrix_descriptor(Memory<Shape>::tile(params_, slot), kRowBytes, kTile * kRowBytes);
+  __device__ __forceinline__ uint64_t descriptor_of(int stage) const {
+    return ptx::matrix_descriptor(kv_.buffer(stage), kRowBytes, kBlockN * kRowBytes);
   }
 
-  __device__ __forceinline__ void start_scores(int slot) {
-    const uint64_t keys = descriptor_of(slot);
-    const uint64_t queries = ptx::matrix_descriptor(Memory<Shape>::queries(index_), kRowBytes, 0);
-    ptx::undefine(scores_);
-    ptx::wgmma_begin();
+  __device__ __forceinline__ void issue_qk(int stage) {
+    const uint64_t keys = descriptor_of(stage);
+    const uint64_t queries = ptx::matrix_descriptor(Memory<Shape>::q(index_), kRowBytes, 0);
+    ptx::undefine(acc_s_);
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kWidth / kStep; ++step) {
+    for (int step = 0; step < kHeadDim / kMmaK; ++step) {
       const auto at = [&](uint64_t matrix, int rows) {
-        return ptx::advanced(
-            matrix, step / kPanelSteps * rows * kRowBytes + step % kPanelSteps * kStepBytes);
+        return ptx::advance_descriptor(
+            matrix, step / kPanelSteps * rows * kRowBytes + step % kPanelSteps * kMmaKBytes);
       };
       if constexpr (Shape::kQueriesInRegisters) {
-        ptx::wgmma<Element, false>(scores_, queries_[step], at(keys, kTile), step > 0);
+        ptx::wgmma<Element, false>(acc_s_, q_fragments_[step], at(keys, kBlockN), step > 0);
       } else {
-        ptx::wgmma<Element, false, false>(scores_, at(queries, kRows), at(keys, kTile), step > 0);
+        ptx::wgmma<Element, false, false>(acc_s_, at(queries, kBlockM), at(keys, kBlockN),
+                                          step > 0);
       }
     }
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void end_scores(const Work& work, const Range& range, int slot,
-                                             int start) {
-    ptx::pin(scores_);
-    release(control().tile_empty[slot]);
-    if (Shape::kQueriesInRegisters ? start == range.begin : start + kTile >= range.end) {
-      release(control().queries_empty);
+  // Once S has arrived: releases K, and Q if it is no longer needed, and masks S.
+  __device__ __forceinline__ void finish_qk(const Work& work, const KeyRange& range, int stage,
+                                            int start) {
+    ptx::pin(acc_s_);
+    release(kv_.empty(stage));
+    if (Shape::kQueriesInRegisters ? start == range.begin : start + kBlockN >= range.end) {
+      release(q_.empty());
     }
-    if (start >= range.all_low && start + kTile <= range.all_high) return;
-    if (work.is_plain) return hide_outside(scores_, start, low_, high_);
+    if (start >= range.unmasked_low && start + kBlockN <= range.unmasked_high) return;
+    if (work.is_interval) return mask_outside(acc_s_, start, low_, high_);
     const int query[] = {Row(params_, work, index_, first_row()).query,
                          Row(params_, work, index_, first_row() + 8).query};
-    add_mask<Element>(scores_, params_, work.batch, work.head, query, start, low_, high_);
+    apply_mask<Element>(acc_s_, params_, work.batch, work.head, query, start, low_, high_);
   }
 
-  __device__ __forceinline__ void round_weights() {
+  __device__ __forceinline__ void convert_p() {
 #pragma unroll
-    for (int i = 0; i < kTile / 4; ++i) {
-      weights_[i / 4][i % 4] = rounded_pair<Element>(scores_[2 * i], scores_[2 * i + 1]);
+    for (int i = 0; i < kBlockN / 4; ++i) {
+      p_fragments_[i / 4][i % 4] = pack_pair<Element>(acc_s_[2 * i], acc_s_[2 * i + 1]);
     }
   }
 
-  // Starts to add the weighted values to the sums, or to zero.
-  __device__ __forceinline__ void start_sums(int slot, const float (&decay)[2], bool continues) {
+  // Rescales O and issues O += P V, or at the start of a chunk issues O = P V.
+  __device__ __forceinline__ void issue_pv(int stage, const float (&rescale)[2], bool continues) {
     if (continues) {
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums_[i] = __fmul_rn(sums_[i], decay[i / 2 % 2]);
+      for (int i = 0; i < kHeadDim / 2; ++i) acc_o_[i] = __fmul_rn(acc_o_[i], rescale[i / 2 % 2]);
     }
-    const uint64_t values = descriptor_of(slot);
-    ptx::pin(sums_);
+    const uint64_t values = descriptor_of(stage);
+    ptx::pin(acc_o_);
 #pragma unroll
-    for (auto& step : weights_) ptx::pin(step);
-    ptx::wgmma_begin();
+    for (auto& step : p_fragments_) ptx::pin(step);
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kTile / kStep; ++step) {
+    for (int step = 0; step < kBlockN / kMmaK; ++step) {
 #pragma unroll
-      for (int column = 0; column < kWidth; column += kSpan) {
-        const int row = column / kPanel * kTile + step * kStep;
-        ptx::wgmma<Element, true>(reinterpret_cast<float (&)[kSpan / 2]>(sums_[column / 2]),
-                                  weights_[step], ptx::advanced(values, row * kRowBytes),
-                                  continues || step > 0);
+      for (int column = 0; column < kHeadDim; column += kMmaN) {
+        const int row = column / kPanel * kBlockN + step * kMmaK;
+        ptx::wgmma<Element, true>(
+            reinterpret_cast<float (&)[kMmaN / 2]>(acc_o_[column / 2]), p_fragments_[step],
+            ptx::advance_descriptor(values, row * kRowBytes), continues || step > 0);
       }
     }
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void end_sums(int slot) {
+  __device__ __forceinline__ void finish_pv(int stage) {
     ptx::wgmma_wait<0>();
-    ptx::pin(sums_);
-    release(control().tile_empty[slot]);
+    ptx::pin(acc_o_);
+    release(kv_.empty(stage));
   }
 
-  __device__ __forceinline__ void await_turn() const {
-    if (Shape::kConsumers == 1 || params_.consumers == 1) return;
-    index_ ? ptx::named_barrier_wait<2>(2 * kWarpgroup)
-           : ptx::named_barrier_wait<1>(2 * kWarpgroup);
+  __device__ __forceinline__ void wait_turn() const {
+    if (Shape::kConsumers > 1 && params_.consumers != 1) sm90::wait_turn(index_);
   }
 
   __device__ __forceinline__ void pass_turn() const {
-    if (Shape::kConsumers == 1 || params_.consumers == 1) return;
-    index_ ? ptx::named_barrier_signal<1>(2 * kWarpgroup)
-           : ptx::named_barrier_signal<2>(2 * kWarpgroup);
+    if (Shape::kConsumers > 1 && params_.consumers != 1) sm90::pass_turn(index_);
   }
 
   const Params& params_;
   const int index_;
-  Cursor cursor_;
-  uint32_t queries_parity_ = 0;
+  sm90::Pipeline kv_, q_ = q_pipeline();
   int low_[2], high_[2];
-  uint32_t queries_[Shape::kQueriesInRegisters ? kWidth / kStep : 1][4], weights_[kTile / kStep][4];
-  float scores_[kTile / 2], sums_[kWidth / 2];
+  uint32_t q_fragments_[Shape::kQueriesInRegisters ? kHeadDim / kMmaK : 1][4],
+      p_fragments_[kBlockN / kMmaK][4];
+  float acc_s_[kBlockN / 2], acc_o_[kHeadDim / 2];
 };
 
 }  // namespace pmpp::attention

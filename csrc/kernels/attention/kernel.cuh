@@ -1,8 +1,13 @@
-// Fused attention for Hopper, whose bits depend only on a query and the keys that it sees.
+// FlashAttention's forward pass for Hopper: O = softmax(scale Q Kᵀ + mask) V, and the log-sum-exp.
 //
-// Keys are walked in tiles counted from the sequence's first key, so padding shifts nothing, and a
-// hidden key adds an exact zero. Chunks of tiles are summed apart and folded in order, whether one
-// block takes them all or each has its own. Prefill and decoding run the same instructions.
+// CTAs are persistent. In the first warpgroup, warp 0 schedules the work and loads Q, and warp 1
+// loads K and V, both through TMA. One or two consumer warpgroups each take 64 rows through the
+// online softmax, with wgmma.
+//
+// A row's bits depend only on its query and the keys that it sees. KV tiles are counted from the
+// sequence's first key, so padding shifts nothing, and a masked key adds an exact zero. Each chunk
+// of keys is accumulated from zero and the chunks are combined in order, whether one CTA takes them
+// all or each has its own (split-KV). Prefill and decoding run the same instructions.
 #pragma once
 
 #include "consumer.cuh"
@@ -11,23 +16,19 @@
 
 namespace pmpp::attention {
 
-// Persistent. The first warpgroup feeds the others, and gives them most of its registers.
+// With two consumers, 2 × 232 + 40 registers for each of 128 threads fill the register file.
+constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
+
 template <typename Shape>
 __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
     attention_kernel(const __grid_constant__ Params params) {
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), readers = 4 * params.consumers;
-  if (warp == 0 && ptx::elect_one()) {
-    for (int slot = 0; slot < params.slots; ++slot) {
-      ptx::barrier_init(address_of(&control().tile_full[slot]), 1);
-      ptx::barrier_init(address_of(&control().tile_empty[slot]), readers);
-    }
-    for (int slot = 0; slot < 2; ++slot) {
-      ptx::barrier_init(address_of(&control().work_full[slot]), 1);
-      ptx::barrier_init(address_of(&control().work_empty[slot]), readers * kWarp + 1);
-    }
-    ptx::barrier_init(address_of(&control().queries_full), 1);
-    ptx::barrier_init(address_of(&control().queries_empty), readers);
-    ptx::publish_barriers();
+  const int warp = sm90::warp_index(), consumer_warps = 4 * params.consumers;
+  if (warp == 0) {
+    Memory<Shape>::kv_pipeline(params).init(0, 1, 1, consumer_warps);
+
+    // Every consumer thread reads the work, and so does the thread that loads K and V.
+    work_pipeline(0).init(0, 1, 1, consumer_warps * kWarp + 1);
+    q_pipeline().init(0, 1, 1, consumer_warps);
   } else if (warp == 1 && ptx::elect_one()) {
     ptx::prefetch_tensor_map(params.k);
     ptx::prefetch_tensor_map(params.q);
@@ -37,18 +38,23 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
   ptx::pdl_launch_dependents();
 
   if (warp < 4) {
-    if constexpr (Shape::kConsumers > 1) ptx::give_registers<40>();
-    if (warp == 0) plan<Shape>(params);
-    if (warp == 1 && ptx::elect_one()) load_tiles<Shape>(params);
+    if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
+    if (warp == 0) {
+      schedule_and_load_q<Shape>(params);
+    } else if (warp == 1 && ptx::elect_one()) {
+      load_kv<Shape>(params);
+    }
   } else {
-    if constexpr (Shape::kConsumers > 1) ptx::take_registers<232>();
-    if (warp / 4 <= params.consumers) Consumer<Shape>(params, warp / 4 - 1).run();
+    if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    // A lone consumer's index is a constant, so that Q's 16 wgmma descriptors need no registers.
+    const int consumer = Shape::kConsumers > 1 ? warp / 4 - 1 : 0;
+    if (consumer < params.consumers) Consumer<Shape>(params, consumer).run();
   }
 }
 
 template <typename Shape>
 Step prepare(const Settings& settings) {
-  return make_step(settings, attention_kernel<Shape>, Shape::kWidth, Shape::kConsumers);
+  return make_step(settings, attention_kernel<Shape>, Shape::kHeadDim, Shape::kConsumers);
 }
 
 }  // namespace pmpp::attention

@@ -2,54 +2,34 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "../sm90/tensor_map.h"
 #include "../unaligned.h"
 #include "launch.cuh"
 
 namespace pmpp::attention {
 namespace {
 
-constexpr int kSharedBytes = 227 << 10;
-
 // After those of `Output`.
 enum Buffer { kQueries = 3, kKeys, kValues, kMask, kExtents };
 
-Matrices read_matrices(const Settings& settings, const char* name) {
+TensorRef read_tensor(const Settings& settings, const char* name) {
   const std::vector<int64_t> strides = settings.integers(name);
   return {nullptr, strides.at(0), strides.at(1), strides.at(2)};
 }
 
-// A tensor map, less its address.
-class Tiling {
- public:
-  struct Axis {
-    int64_t size, stride;
-    uint32_t box;
-  };
-
-  Tiling(int columns, Axis inner, Axis outer, Axis batch) {
-    sizes_[0] = columns;
-    int rank = 1;
-    for (const Axis& axis : {inner, outer, batch}) {
-      sizes_[rank] = axis.size, strides_[rank - 1] = 2 * axis.stride, box_[rank] = axis.box;
-      ++rank;
-    }
-  }
-
-  void encode(CUtensorMap& map, void* data) const {
-    static const auto encode_tiled = PMPP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
-    constexpr cuuint32_t kSteps[] = {1, 1, 1, 1, 1};
-    check(encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, data, sizes_, strides_, box_,
-                       kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-          "encoding a tensor map");
-  }
-
- private:
-  cuuint64_t sizes_[5] = {1, 1, 1, 1, 1}, strides_[4] = {};
-  cuuint32_t box_[5] = {kPanel, 1, 1, 1, 1};
+struct Axis {
+  int64_t size, stride, box = 1;  // in elements
 };
 
-Params read_params(const Settings& settings, int width) {
+// For a 16-bit tensor whose boxes are one panel wide.
+sm90::TensorMapEncoder encoder_for(int64_t columns, Axis y, Axis z, Axis batch) {
+  constexpr int kBytes = 2;
+  return sm90::TensorMapEncoder({kBytes, columns, y.size, z.size, batch.size, 1, kBytes * y.stride,
+                                 kBytes * z.stride, kBytes * batch.stride, 0, kPanel, y.box,
+                                 z.box});
+}
+
+Params read_params(const Settings& settings, int head_dim) {
   Params params = {};
   params.mask = read_mask(settings), params.output = read_output(settings);
   if (params.mask.type != MaskType::kNone) params.extents = read_extents(settings);
@@ -57,23 +37,26 @@ Params read_params(const Settings& settings, int width) {
   params.chunk_mask = settings.integer("chunk") - 1;
   params.consumers = settings.integer("consumers");
 
-  const Sizes sizes(width);
+  const Sizes sizes(head_dim);
   const int free =
-      kSharedBytes - sizeof(Control) - params.consumers * (sizes.queries + sizes.total);
-  params.slots = std::min(free / sizes.tile, kMostSlots);
+      sm90::kMaxSharedBytes - sizeof(Control) - params.consumers * (sizes.q + sizes.saved);
+  params.stages = std::min(free / sizes.stage, kMaxStages);
 
-  const int heads = params.output.heads, packed = settings.integer("packed");
-  const int members = settings.integer("members"), window = settings.integer("window");
-  const int packs = settings.integers("rows")[0] * (heads / packed);
-  params.consumer_queries = kRows / packed, params.blocks = settings.integer("blocks");
-  params.packed = Divider(packed), params.packs = Divider(heads / packed);
+  const int heads = params.output.heads, packed_heads = settings.integer("packed");
+  const int section_packs = settings.integer("members"),
+            section_stride = settings.integer("window");
+  const int packs = settings.integers("rows")[0] * (heads / packed_heads);
+  params.consumer_queries = kBlockM / packed_heads, params.m_blocks = settings.integer("blocks");
+  params.packed_heads = Divider(packed_heads), params.packs = Divider(heads / packed_heads);
   params.group = Divider(heads / settings.integer("key_heads"));
   // The last section also takes the packs that are left over.
-  params.last_section = packs / members - 1;
-  params.window = Divider(window), params.members = Divider(members);
-  params.last_members = Divider(members + packs % members);
-  const int items = params.last_section * window + params.last_members.divisor * params.blocks;
-  params.chunk_items = Divider(items), params.items = items * params.output.chunks;
+  params.last_section = packs / section_packs - 1;
+  params.section_stride = Divider(section_stride), params.section_packs = Divider(section_packs);
+  params.last_section_packs = Divider(section_packs + packs % section_packs);
+  const int work_count =
+      params.last_section * section_stride + params.last_section_packs.divisor * params.m_blocks;
+  params.works_per_chunk = Divider(work_count),
+  params.work_count = work_count * params.output.chunks;
   return params;
 }
 
@@ -81,42 +64,42 @@ Params read_params(const Settings& settings, int width) {
 
 Mask read_mask(const Settings& settings) {
   const auto type = static_cast<MaskType>(settings.integer("mask_bytes"));
-  return {type == MaskType::kNone ? Matrices{} : read_matrices(settings, "mask"), type};
+  return {type == MaskType::kNone ? TensorRef{} : read_tensor(settings, "mask"), type};
 }
 
 Extents read_extents(const Settings& settings) {
   const std::vector<int64_t> shape = settings.integers("mask_shape");
   const int batches = shape.at(0), heads = shape.at(1), rows = shape.at(2);
-  const int votes = (rows + kScanWarps - 1) / kScanWarps;
-  return {nullptr, nullptr, rows, votes, batches > 1 ? heads : 0, heads > 1, batches * heads};
+  const int origins = (rows + kScanWarps - 1) / kScanWarps;
+  return {nullptr, nullptr, rows, origins, batches > 1 ? heads : 0, heads > 1, batches * heads};
 }
 
 Output read_output(const Settings& settings) {
-  Output output = {read_matrices(settings, "out")};
+  Output output = {read_tensor(settings, "out")};
   const std::vector<int64_t> rows = settings.integers("rows");
   output.heads = rows.at(1), output.queries = rows.at(2);
   output.value_size = settings.integer("value_size"), output.chunks = settings.integer("parts");
-  output.is_wide = settings.integer("is_wide");
+  output.is_fp32 = settings.integer("is_wide");
   return output;
 }
 
-Step make_step(const Settings& settings, void (*kernel)(Params), int width, int consumers) {
-  const Params fixed = read_params(settings, width);
+Step make_step(const Settings& settings, void (*kernel)(Params), int head_dim, int consumers) {
+  const Params planned = read_params(settings, head_dim);
   const int64_t batches = settings.integers("rows")[0], key_size = settings.integer("key_size");
-  const Matrices q = read_matrices(settings, "q");
-  const Tiling queries(key_size, {fixed.output.heads, q.head, fixed.packed.divisor},
-                       {fixed.output.queries, q.row, uint32_t(fixed.consumer_queries)},
-                       {batches, q.batch, 1});
-  const auto tiles = [&](const char* name, int columns) {
-    const Matrices tensor = read_matrices(settings, name);
-    return Tiling(columns, {fixed.keys, tensor.row, uint32_t(tile_of(width))},
-                  {settings.integer("key_heads"), tensor.head, 1}, {batches, tensor.batch, 1});
+  const TensorRef q = read_tensor(settings, "q");
+  const auto queries =
+      encoder_for(key_size, {planned.output.heads, q.head, planned.packed_heads.divisor},
+                  {planned.output.queries, q.row, planned.consumer_queries}, {batches, q.batch});
+  const auto kv_encoder = [&](const char* name, int columns) {
+    const TensorRef tensor = read_tensor(settings, name);
+    return encoder_for(columns, {planned.keys, tensor.row, block_n_for(head_dim)},
+                       {settings.integer("key_heads"), tensor.head}, {batches, tensor.batch});
   };
-  const Tiling keys = tiles("k", key_size), values = tiles("v", fixed.output.value_size);
+  const auto keys = kv_encoder("k", key_size), values = kv_encoder("v", planned.output.value_size);
   const Launcher launch(kernel, settings.integer("grid"), (consumers + 1) * kWarpgroup,
-                        kSharedBytes);
+                        sm90::kMaxSharedBytes);
 
-  return [=, kept = Unaligned(fixed)](const Call& call) {
+  return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();
     queries.encode(params.q, call.buffers[kQueries]);
     keys.encode(params.k, call.buffers[kKeys]);
@@ -127,12 +110,13 @@ Step make_step(const Settings& settings, void (*kernel)(Params), int width, int 
     params.has_mask_pairs = !params.is_causal &&
                             (mask.batch | mask.head | mask.row | params.keys) % 2 == 0 &&
                             (reinterpret_cast<uintptr_t>(mask.data) & (pair_bytes - 1)) == 0;
-    params.extents.place_at(call.buffers[kExtents]);
-    params.output.place_at(call.buffers);
-    // A smaller scale weighs all keys evenly too, but would turn a hidden one into NaN.
+    params.extents.bind(call.buffers[kExtents]);
+    params.output.bind(call.buffers);
+    // The scale is clamped because zero would turn a masked score, -inf, into NaN. At FLT_MIN all
+    // keys already have the same probability.
     const double scale = std::max<double>(call.scalars[0], FLT_MIN);
-    params.scale = scale * M_LOG2E, params.inverse_scale = 1 / scale;
-    params.lowest = -FLT_MAX / 2 / std::max(params.scale, 1.f);
+    params.scale_log2 = scale * M_LOG2E, params.inverse_scale = 1 / scale;
+    params.lowest = -FLT_MAX / 2 / std::max(params.scale_log2, 1.f);
     launch(&params, call);
   };
 }

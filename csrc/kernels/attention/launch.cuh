@@ -1,4 +1,4 @@
-// The host's side of attention, which all variants share.
+// The host side of attention, which all variants share.
 #pragma once
 
 #include "../driver.h"
@@ -12,7 +12,7 @@ Mask read_mask(const Settings& settings);
 Extents read_extents(const Settings& settings);
 Output read_output(const Settings& settings);
 
-// `width` is the most columns in a head, and `consumers` the most in a block.
-Step make_step(const Settings& settings, void (*kernel)(Params), int width, int consumers);
+// `head_dim` and `consumers` are the most that the kernel takes.
+Step make_step(const Settings& settings, void (*kernel)(Params), int head_dim, int consumers);
 
 }  // namespace pmpp::attention

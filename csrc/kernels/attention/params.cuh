@@ -1,4 +1,4 @@
-// What the host tells the kernels, and what a block's warps tell each other.
+// The attention kernels' compile-time constants and parameters.
 #pragma once
 
 #include <cuda.h>
@@ -8,24 +8,28 @@
 #include <cstdint>
 
 #include "../divider.cuh"
+#include "../sm90/warp_roles.cuh"
 
 namespace pmpp::attention {
 
-constexpr int kWarp = 32, kWarpgroup = 128;
+using sm90::kWarpgroup;
+
+constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
-// A consumer's rows: `packed` heads that share their keys, for each of several queries.
-constexpr int kRows = 64;
+// The rows of one consumer. With PackGQA they are several query heads that share a KV head, a pack,
+// for each of several queries.
+constexpr int kBlockM = 64;
 // Shared memory holds matrices in panels of this many columns, one swizzled row of 128 bytes.
 constexpr int kPanel = 64, kRowBytes = 128;
-constexpr int kMostConsumers = 2, kMostSlots = 12;
+constexpr int kMaxConsumers = 2, kMaxStages = 12, kWorkStages = 2;
 constexpr int kScanWarps = 8;
 constexpr int kNoKey = INT_MAX;
 
-// Keys in a tile, for heads of up to `width` columns.
-constexpr int tile_of(int width) { return width <= 128 ? 128 : 64; }
+// Keys in a KV tile, for heads of up to `head_dim` columns.
+constexpr int block_n_for(int head_dim) { return head_dim <= 128 ? 128 : 64; }
 
 // (batch, heads, rows, columns), with dense rows. Strides count elements, and may be 0.
-struct Matrices {
+struct TensorRef {
   void* data;
   int64_t batch, head, row;
 };
@@ -33,35 +37,36 @@ struct Matrices {
 // By the bytes in an entry. `kElement` is the queries' type.
 enum class MaskType { kNone = 0, kBool = 1, kElement = 2, kFloat32 = 4 };
 
-struct Mask : Matrices {
+struct Mask : TensorRef {
   MaskType type;
 };
 
-// What one row of a mask lets its query see.
+// The keys that one row of a mask lets its query see.
 struct alignas(16) Extent {
   // The first visible key and one past the last.
   int low, high;
   // An additive mask hides the keys at or below this.
-  float floor;
-  // Whether the mask is all true or all zero from `low` to `high`, and so need not be read again.
-  int is_plain;
+  float threshold;
+  // Whether the row is all true, or all zero, from `low` to `high`, and so need not be read again.
+  int is_interval;
 };
 
 // The extents of all of a mask's distinct rows.
 struct Extents {
   // (matrices, rows)
   Extent* rows;
-  // (matrices, votes_per_matrix): the sequence's first key, as several rows together see it.
-  int* votes;
+  // (matrices, origins_per_matrix): the first key of the sequence, as judged from `kScanWarps`
+  // rows. The least of a matrix's entries is its origin, from which KV tiles are counted.
+  int* origins;
   // `rows_per_matrix` is 1 if all queries share a row.
-  int rows_per_matrix, votes_per_matrix;
-  // The matrix of a batch and a head is their sum, weighted with these.
+  int rows_per_matrix, origins_per_matrix;
+  // The mask's matrix for a batch and a head is `batch * batch_step + head * head_step`.
   int batch_step, head_step;
   int matrices;
 
-  void place_at(void* memory) {
+  void bind(void* memory) {
     rows = static_cast<Extent*>(memory);
-    votes = reinterpret_cast<int*>(rows + int64_t{matrices} * rows_per_matrix);
+    origins = reinterpret_cast<int*>(rows + int64_t{matrices} * rows_per_matrix);
   }
 };
 
@@ -74,21 +79,22 @@ struct ScanParams {
 
 // Where a row's result goes.
 struct Output {
-  Matrices out;
+  TensorRef out;
   float* log_sum_exp;
-  // If not null, (batch, heads, queries, chunks) states, to be folded by a second kernel. Each has
-  // `value_size` sums, a peak and a weight, and is padded to 16 bytes.
-  float* parts;
+  // For split-KV, the (batch, heads, queries, chunks) partial results that the combine kernel
+  // reads; else null. Each has `value_size` accumulators, a row_max and a row_sum, and is padded to
+  // 16 bytes.
+  float* partials;
   int heads, queries, value_size, chunks;
-  bool is_wide;
+  bool is_fp32;
 
-  __host__ __device__ int part_floats() const { return value_size + 4; }
+  __host__ __device__ int partial_floats() const { return value_size + 4; }
 
-  // A step's first three buffers are the result, the log-sum-exp and the parts.
-  void place_at(void* const* buffers) {
+  // A step's first three buffers are the result, the log-sum-exp and the partial results.
+  void bind(void* const* buffers) {
     out.data = buffers[0];
     log_sum_exp = static_cast<float*>(buffers[1]);
-    parts = chunks > 1 ? static_cast<float*>(buffers[2]) : nullptr;
+    partials = chunks > 1 ? static_cast<float*>(buffers[2]) : nullptr;
   }
 };
 
@@ -97,51 +103,56 @@ struct Params {
   Mask mask;
   Extents extents;
   Output output;
-  int keys, items, consumers, slots, consumer_queries;
-  // Query blocks in a pack.
-  uint32_t blocks;
+  int keys, work_count, consumers, stages, consumer_queries;
+  // Blocks of queries in a sequence. A CTA works on one at a time.
+  uint32_t m_blocks;
   // Heads in a pack, packs in a batch entry, and query heads to a key head.
-  Divider packed, packs, group;
-  // Items in a chunk, items from one section to the next, and packs in a section and in the last.
-  Divider chunk_items, window, members, last_members;
+  Divider packed_heads, packs, group;
+  // See tile_scheduler.cuh: work indices in a KV chunk and from one section to the next, and packs
+  // in a section and in the last one.
+  Divider works_per_chunk, section_stride, section_packs, last_section_packs;
   uint32_t last_section;
-  // The scale for base 2, and the inverse of the plain one.
-  float scale, inverse_scale;
-  // The least score that `scale` keeps finite.
+  // The softmax scale times log2(e), and the inverse of the softmax scale.
+  float scale_log2, inverse_scale;
+  // The least score that `scale_log2` keeps finite.
   float lowest;
   bool is_causal;
-  // Whether the mask's rows are made of whole, aligned pairs of entries, which hide all that is to
-  // be hidden.
+  // Whether the mask can be read in aligned pairs of entries. That needs a call that is not also
+  // causal, since a pair is read if either of its keys is visible.
   bool has_mask_pairs;
   // One less than the keys in a chunk, which are a power of two.
   int chunk_mask;
 };
 
-struct Range {
-  // Tiles run from `begin` to `end`, and chunks are counted from `origin`.
+// The keys that a CTA visits for one block of queries.
+struct KeyRange {
+  // KV tiles run from `begin` to `end`, and chunks are counted from `origin`.
   int origin, begin, end;
-  // Tiles within these need no masking.
-  int all_low, all_high;
+  // Every query sees every key between these, so tiles there need no masking.
+  int unmasked_low, unmasked_high;
 };
 
-// One block of queries of one pack of heads, with all of its keys or one chunk of them.
-struct Work : Range {
-  int batch, head, query, chunk, is_plain;
+// A CTA's unit of work: one block of queries of one pack, with all of its keys or one chunk of
+// them.
+struct Work : KeyRange {
+  int batch, head, query, chunk, is_interval;
 };
 
-// The start of shared memory. Queries, the consumers' totals and the ring of tiles follow.
-struct alignas(1024) Control {
-  uint64_t tile_full[kMostSlots], tile_empty[kMostSlots];
-  uint64_t work_full[2], work_empty[2], queries_full, queries_empty;
-  Work work[2];
+// The start of shared memory. Q, the consumers' saved accumulators and the KV stages follow.
+struct alignas(sm90::kSwizzleAlignment) Control {
+  // A full and an empty mbarrier for each stage of three pipelines.
+  uint64_t kv_barriers[kMaxStages][2], work_barriers[kWorkStages][2], q_barriers[2];
+  Work work[kWorkStages];
 };
 
-// Bytes of each part of shared memory.
+// Bytes of shared memory: a consumer's Q and its saved fp32 accumulators, and a KV stage.
 struct Sizes {
-  int queries, total, tile;
+  int q, saved, stage;
 
-  constexpr explicit Sizes(int width)
-      : queries(kRows * width * 2), total(kRows * width * 4), tile(tile_of(width) * width * 2) {}
+  constexpr explicit Sizes(int head_dim)
+      : q(kBlockM * head_dim * 2),
+        saved(kBlockM * head_dim * 4),
+        stage(block_n_for(head_dim) * head_dim * 2) {}
 };
 
 }  // namespace pmpp::attention

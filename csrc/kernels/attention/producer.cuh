@@ -1,71 +1,53 @@
-// The two warps that feed a block. One plans each item and loads its queries, a whole item ahead.
-// The other loads keys and values.
+// The two producer warps. One schedules each unit of work and loads its Q, a whole unit ahead of
+// the consumers. The other loads K and V.
 #pragma once
 
 #include "../ptx/pdl.cuh"
 #include "../ptx/tma.cuh"
-#include "block.cuh"
 #include "mask.cuh"
+#include "shared_memory.cuh"
+#include "tile_scheduler.cuh"
 
 namespace pmpp::attention {
 
-// Late queries see the most keys, so they come first, in each section of heads that the cache
-// holds.
-__device__ __forceinline__ Work locate(const Params& params, uint32_t item) {
-  Work work;
-  uint32_t rank = params.chunk_items.take(item);
-  const uint32_t section = min(params.window.quotient(rank), params.last_section);
-  rank -= section * params.window.divisor;
-  const Divider& members = section < params.last_section ? params.members : params.last_members;
-  uint32_t pack = section * params.members.divisor + members.take(rank);
-  work.head = params.packs.take(pack) * params.packed.divisor;
-  work.batch = pack;
-  // The places that a section leaves empty in its window get no queries.
-  work.query = rank < params.blocks
-                   ? (params.blocks - 1 - rank) * params.consumers * params.consumer_queries
-                   : params.output.queries;
-  work.chunk = item;
-  return work;
-}
-
-// Finds the tiles that the work's queries see. The whole warp takes part.
-template <int kTile>
+// Finds the KV tiles that the work's queries see. The whole warp takes part.
+template <int kBlockN>
 __device__ __forceinline__ void find_tiles(const Params& params, Work& work) {
   const int lane = threadIdx.x % kWarp;
   const int last =
       min(work.query + params.consumers * params.consumer_queries, params.output.queries);
   int low = 0, high = params.is_causal ? min(params.keys, last) : params.keys;
-  work.origin = work.all_low = 0, work.is_plain = true;
-  work.all_high = params.is_causal ? min(params.keys, work.query + 1) : params.keys;
+  work.origin = work.unmasked_low = 0, work.is_interval = true;
+  work.unmasked_high = params.is_causal ? min(params.keys, work.query + 1) : params.keys;
 
   if (params.mask.type != MaskType::kNone) {
     const Extents& extents = params.extents;
     const int64_t matrix = matrix_of(extents, work.batch, work.head);
-    const int* votes = extents.votes + matrix * extents.votes_per_matrix;
-    int origin = lane < extents.votes_per_matrix ? votes[lane] : kNoKey;
+    const int* origins = extents.origins + matrix * extents.origins_per_matrix;
+    int origin = lane < extents.origins_per_matrix ? origins[lane] : kNoKey;
     low = kNoKey, high = 0;
 #pragma unroll
-    for (int row = 0; row < kMostConsumers * kRows; row += kWarp) {
+    for (int row = 0; row < kMaxConsumers * kBlockM; row += kWarp) {
       const Extent extent = extent_of(extents, matrix, min(work.query + row + lane, last - 1));
-      low = min(low, extent.low), work.all_low = max(work.all_low, extent.low);
-      high = max(high, extent.high), work.all_high = min(work.all_high, extent.high);
-      work.is_plain &= extent.is_plain;
+      low = min(low, extent.low), work.unmasked_low = max(work.unmasked_low, extent.low);
+      high = max(high, extent.high), work.unmasked_high = min(work.unmasked_high, extent.high);
+      work.is_interval &= extent.is_interval;
     }
 #pragma unroll 8
-    for (int i = kWarp + lane; i < extents.votes_per_matrix; i += kWarp)
-      origin = min(origin, votes[i]);
+    for (int i = kWarp + lane; i < extents.origins_per_matrix; i += kWarp)
+      origin = min(origin, origins[i]);
     origin = __reduce_min_sync(kAllLanes, origin);
     work.origin = origin == kNoKey ? 0 : origin;
     high = __reduce_max_sync(kAllLanes, high);
     low = min(__reduce_min_sync(kAllLanes, low), high);
-    work.is_plain = __all_sync(kAllLanes, work.is_plain);
-    work.all_low = __reduce_max_sync(kAllLanes, work.all_low);
-    work.all_high = work.is_plain ? __reduce_min_sync(kAllLanes, work.all_high) : 0;
+    work.is_interval = __all_sync(kAllLanes, work.is_interval);
+    work.unmasked_low = __reduce_max_sync(kAllLanes, work.unmasked_low);
+    work.unmasked_high = work.is_interval ? __reduce_min_sync(kAllLanes, work.unmasked_high) : 0;
   }
 
-  work.begin = work.origin + ((low - work.origin) & -kTile);
+  work.begin = work.origin + ((low - work.origin) & -kBlockN);
   work.end = low < high && work.query < last ? high : work.begin;
-  if (params.output.parts) {
+  if (params.output.partials) {
     // Keys before the origin, which only padded queries see, join the first chunk.
     const int start = work.origin + work.chunk * (params.chunk_mask + 1);
     if (work.chunk) work.begin = max(work.begin, start);
@@ -74,72 +56,75 @@ __device__ __forceinline__ void find_tiles(const Params& params, Work& work) {
 }
 
 template <typename Shape>
-__device__ __forceinline__ void load_queries(const Params& params, const Work& work, int round) {
-  const auto corner = [&](int consumer, int panel) -> ptx::Corner {
+__device__ __forceinline__ void load_q(const Params& params, const Work& work,
+                                       const sm90::Pipeline& pipeline, bool is_first) {
+  const auto coord = [&](int consumer, int panel) -> ptx::TmaCoord {
     return {panel * kPanel, work.head, work.query + consumer * params.consumer_queries, work.batch,
             0};
   };
-  if (round) {
+  // The consumers still use the Q before this one, so L2 can fetch it in the meantime.
+  if (!is_first) {
     for (int consumer = 0; consumer < params.consumers; ++consumer) {
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        ptx::tma_prefetch_to_l2(params.q, corner(consumer, panel));
+        ptx::tma_prefetch_to_l2(params.q, coord(consumer, panel));
       }
     }
   }
-  const uint32_t full = address_of(&control().queries_full);
-  const int rows = params.consumers * params.consumer_queries * params.packed.divisor;
-  ptx::barrier_wait(address_of(&control().queries_empty), (round + 1) % 2);
-  ptx::barrier_expect(full, rows * Shape::kPanels * kRowBytes);
+  const int rows = params.consumers * params.consumer_queries * params.packed_heads.divisor;
+  pipeline.producer_acquire();
+  ptx::mbarrier_expect_tx(pipeline.full(), rows * Shape::kPanels * kRowBytes);
   for (int consumer = 0; consumer < params.consumers; ++consumer) {
     for (int panel = 0; panel < Shape::kPanels; ++panel) {
-      const uint32_t to = Memory<Shape>::queries(consumer) + panel * kRows * kRowBytes;
-      ptx::tma_load(to, params.q, corner(consumer, panel), full);
+      const uint32_t to = Memory<Shape>::q(consumer) + panel * kBlockM * kRowBytes;
+      ptx::tma_load(to, params.q, coord(consumer, panel), pipeline.full());
     }
   }
 }
 
 template <typename Shape>
-__device__ __forceinline__ void plan(const Params& params) {
-  int loaded = 0;
-  for (int round = 0; item_of(round) < params.items; ++round) {
-    Work work = locate(params, item_of(round));
-    if (round == 0) ptx::pdl_wait();
-    find_tiles<Shape::kTile>(params, work);
+__device__ __forceinline__ void schedule_and_load_q(const Params& params) {
+  sm90::Pipeline q = q_pipeline();
+  bool is_first = true;
+  for (int wave = 0; work_index(wave) < params.work_count; ++wave) {
+    Work work = work_at(params, work_index(wave));
+    if (wave == 0) ptx::pdl_wait();
+    find_tiles<Shape::kBlockN>(params, work);
     if (ptx::elect_one()) {
-      ptx::barrier_wait(address_of(&control().work_empty[round % 2]), (round / 2 + 1) % 2);
-      control().work[round % 2] = work;
-      ptx::barrier_arrive_locally(address_of(&control().work_full[round % 2]));
-      if (work.begin < work.end) load_queries<Shape>(params, work, loaded);
+      const sm90::Pipeline pipeline = work_pipeline(wave);
+      pipeline.producer_acquire();
+      control().work[pipeline.stage] = work;
+      ptx::mbarrier_arrive(pipeline.full());
+      if (work.begin < work.end) load_q<Shape>(params, work, q, is_first);
     }
-    loaded += work.begin < work.end;
+    if (work.begin < work.end) q.advance(), is_first = false;
     __syncwarp();
   }
 }
 
 // Runs in one thread.
 template <typename Shape>
-__device__ __forceinline__ void load_tiles(const Params& params) {
-  Cursor cursor;
+__device__ __forceinline__ void load_kv(const Params& params) {
+  sm90::Pipeline pipeline = Memory<Shape>::kv_pipeline(params);
   ptx::pdl_wait();
-  for (int round = 0; item_of(round) < params.items; ++round) {
-    const Work work = await_work(round);
-    ptx::barrier_arrive_locally(address_of(&control().work_empty[round % 2]));
+  for (int wave = 0; work_index(wave) < params.work_count; ++wave) {
+    const Work work = wait_work(wave);
+    ptx::mbarrier_arrive(work_pipeline(wave).empty());
     const int head = params.group.quotient(work.head);
     const auto load = [&](const CUtensorMap& map, int start) {
-      const uint32_t full = address_of(&control().tile_full[cursor.slot]);
-      ptx::barrier_wait(address_of(&control().tile_empty[cursor.slot]), cursor.parity ^ 1);
-      ptx::barrier_expect(full, Shape::kTileBytes);
+      pipeline.producer_acquire();
+      ptx::mbarrier_expect_tx(pipeline.full(), Shape::kStageBytes);
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        const uint32_t to =
-            Memory<Shape>::tile(params, cursor.slot) + panel * Shape::kTile * kRowBytes;
-        ptx::tma_load(to, map, {panel * kPanel, start, head, work.batch, 0}, full);
+        const uint32_t to = pipeline.buffer() + panel * Shape::kBlockN * kRowBytes;
+        ptx::tma_load(to, map, {panel * kPanel, start, head, work.batch, 0}, pipeline.full());
       }
-      cursor.advance(params);
+      pipeline.advance();
     };
     if (work.begin < work.end) load(params.k, work.begin);
-    for (int start = work.begin; start < work.end; start += Shape::kTile) {
-      if (start + Shape::kTile < work.end) load(params.k, start + Shape::kTile);
+
+#pragma unroll 1
+    for (int start = work.begin; start < work.end; start += Shape::kBlockN) {
+      if (start + Shape::kBlockN < work.end) load(params.k, start + Shape::kBlockN);
       load(params.v, start);
     }
   }

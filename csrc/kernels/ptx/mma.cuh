@@ -1,4 +1,4 @@
-// Warp-level tensor core products, and the copies that feed them.
+// mma.sync, and the ldmatrix, stmatrix and cp.async instructions that move its operands.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -37,7 +37,7 @@ __device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b
 
 // Four 8×8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTranspose>
-__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
+__device__ __forceinline__ void ldmatrix(uint32_t (&to)[4], uint32_t row) {
 #define PMPP_LDMATRIX(option)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
@@ -51,9 +51,9 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
 #undef PMPP_LDMATRIX
 }
 
-// The reverse of `load_matrices`, from Hopper on. `enabled` is the same across the warp.
+// The reverse of `ldmatrix`, from Hopper on. `enabled` is the same across the warp.
 template <bool kTranspose>
-__device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t* from, bool enabled) {
+__device__ __forceinline__ void stmatrix(uint32_t row, const uint32_t* from, bool enabled) {
 #define PMPP_STMATRIX(option)                                                        \
   asm volatile(                                                                      \
       "{\n.reg .pred on;\nsetp.ne.u32 on, %5, 0;\n"                                  \
@@ -70,14 +70,14 @@ __device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t* fro
 }
 
 // Starts a copy of 16 bytes, of which the first `bytes` are read and the rest are zeros.
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes) {
+__device__ __forceinline__ void cp_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
 
 // Starts a copy of 4 or 16 bytes, or of as many zeros unless `reads`. Only 4 go through L1.
 template <int kBytes>
-__device__ __forceinline__ void copy_or_clear(uint32_t to, const void* from, bool reads) {
+__device__ __forceinline__ void cp_async_or_zero(uint32_t to, const void* from, bool reads) {
   if constexpr (kBytes == 16) {
     asm volatile(
         "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
@@ -93,13 +93,13 @@ __device__ __forceinline__ void copy_or_clear(uint32_t to, const void* from, boo
   }
 }
 
-__device__ __forceinline__ void copy_commit() {
+__device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Returns once all but the newest `kPending` of this thread's committed groups have landed.
 template <int kPending>
-__device__ __forceinline__ void copy_wait() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

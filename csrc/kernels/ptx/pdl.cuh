@@ -10,14 +10,14 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
-// Once every block has called this or left, the next kernel may start and run up to its own wait.
+// Once every CTA has called this or exited, the next kernel may start and run up to its `pdl_wait`.
 __device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Safe before the wait: all writes pass through L2, so a line held there cannot go stale.
+// This is safe before `pdl_wait`: all writes pass through L2, so a line there cannot go stale.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

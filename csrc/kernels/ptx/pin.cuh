@@ -1,9 +1,10 @@
-// Statements that tell the compiler where a value is made and how long it lives.
+// Empty asm statements that tell the compiler where a value is computed and how long it lives.
 #pragma once
 
 namespace pmpp::ptx {
 
-// Stops the compiler from moving a use of `values` across this point, such as above a wait.
+// The compiler must have `values` in registers here, and knows nothing about them afterwards. So it
+// can neither delay their computation nor move a use above this point, such as above a wgmma wait.
 template <int kCount>
 __device__ __forceinline__ void pin(float (&values)[kCount]) {
 #pragma unroll
@@ -24,7 +25,7 @@ __device__ __forceinline__ void pin_each(Words&... values) {
   (one(values), ...);
 }
 
-// Tells the compiler that `values` need not be kept, before a product that overwrites them.
+// Ends the live range of `values`, before a wgmma that overwrites them.
 template <int kCount>
 __device__ __forceinline__ void undefine(float (&values)[kCount]) {
 #pragma unroll
@@ -32,7 +33,7 @@ __device__ __forceinline__ void undefine(float (&values)[kCount]) {
 }
 
 // A move that the compiler neither merges with another nor turns into a select.
-__device__ __forceinline__ float copy_of(float value) {
+__device__ __forceinline__ float opaque_copy(float value) {
   asm volatile("mov.f32 %0, %0;" : "+f"(value));
   return value;
 }

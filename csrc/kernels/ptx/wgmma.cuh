@@ -1,4 +1,4 @@
-// Hopper's asynchronous products, each issued by a warpgroup of four warps (sm_90a).
+// wgmma: Hopper's asynchronous MMA, issued by a warpgroup of four warps (sm_90a).
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,8 +11,8 @@
 
 namespace pmpp::ptx {
 
-// A matrix in shared memory, swizzled in rows of `row_bytes`. Groups of eight rows follow each
-// other; a matrix whose rows run along M or N continues `panel_bytes` further on.
+// Describes a matrix in shared memory that is swizzled in rows of `row_bytes`. Groups of eight rows
+// follow each other. The next columns of an MN-major matrix lie `panel_bytes` further on.
 __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t row_bytes,
                                                       uint32_t panel_bytes) {
   const uint32_t swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
@@ -22,12 +22,12 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t
 }
 
 // The same matrix, `bytes` further on. Nothing carries out of the address field.
-__device__ __forceinline__ uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
+__device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
 }
 
-// Comes before the first product of a group.
-__device__ __forceinline__ void wgmma_begin() {
+// Comes before the first wgmma of a group.
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
@@ -41,14 +41,14 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Warpgroups trade registers: each thread of this one now has `kCount`.
+// Moves registers between warpgroups: each thread of this one now has `kCount`.
 template <int kCount>
-__device__ __forceinline__ void give_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
-__device__ __forceinline__ void take_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
@@ -139,8 +139,8 @@ __device__ __forceinline__ void take_registers() {
   else if constexpr (kTransposeB) PMPP_ISSUE(n, shape_and_types, ", 0, 1");         \
   else PMPP_ISSUE(n, shape_and_types, ", 0, 0")
 
-// d (64×n) = a b, or += with `accumulate`, over 32 bytes of K. A transposed operand has rows that
-// run along M or N, not K; TF32 operands cannot be.
+// d (64×n) = a b, or += with `accumulate`, over 32 bytes of K. A transposed operand is MN-major,
+// which TF32 operands cannot be.
 #define PMPP_DEFINE_WGMMA(n)                                                        \
   template <typename Element, bool kTransposeA, bool kTransposeB>                   \
   __device__ __forceinline__ void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b,  \
@@ -154,27 +154,34 @@ __device__ __forceinline__ void take_registers() {
     }                                                                               \
   }
 
-// d (64×n) += a b, with a warp's 16 rows of a in registers as for mma.sync, two to an operand.
-#define PMPP_ISSUE_FROM_REGISTERS(n, types, transpose)                              \
+// `flag` names the operand that follows the accumulators, whose number depends on the width.
+#define PMPP_ISSUE_RS(n, types, transpose, flag)                                    \
   asm volatile("{\n.reg .b32 a<4>;\nmov.b64 {a0, a1}, %0;\nmov.b64 {a2, a3}, %1;\n" \
+               ".reg .pred keep;\nsetp.ne.u32 keep, " flag ", 0;\n"                 \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types               \
-               " {" PMPP_NAMES_##n "}, {a0, a1, a2, a3}, %2, 1, 1, 1, " transpose ";\n}" \
-               : "+l"(a_low), "+l"(a_high), "+l"(b), PMPP_VALUES_##n)
+               " {" PMPP_NAMES_##n "}, {a0, a1, a2, a3}, %2, keep, 1, 1, " transpose ";\n}" \
+               : "+l"(a_low), "+l"(a_high), "+l"(b), PMPP_VALUES_##n : "r"(accumulate))
 
-#define PMPP_DEFINE_WGMMA_FROM_REGISTERS(n)                                         \
+// The same with a in registers (RS), where a warp's 16 rows are laid out as for mma.sync.
+#define PMPP_DEFINE_WGMMA_RS(n, flag)                                               \
   template <typename Element, bool kTransposeB>                                     \
   __device__ __forceinline__ void wgmma(float (&d)[n / 2], const uint32_t (&a)[4],  \
-                                        uint64_t b) {                               \
+                                        uint64_t b, uint32_t accumulate) {          \
     uint64_t a_low = uint64_t{a[1]} << 32 | a[0], a_high = uint64_t{a[3]} << 32 | a[2]; \
     constexpr bool kHalf = std::is_same_v<Element, __half>;                         \
-    if constexpr (kHalf && kTransposeB) PMPP_ISSUE_FROM_REGISTERS(n, ".f16.f16", "1"); \
-    else if constexpr (kHalf) PMPP_ISSUE_FROM_REGISTERS(n, ".f16.f16", "0");        \
-    else if constexpr (kTransposeB) PMPP_ISSUE_FROM_REGISTERS(n, ".bf16.bf16", "1"); \
-    else PMPP_ISSUE_FROM_REGISTERS(n, ".bf16.bf16", "0");                           \
+    if constexpr (kHalf && kTransposeB) PMPP_ISSUE_RS(n, ".f16.f16", "1", flag);    \
+    else if constexpr (kHalf) PMPP_ISSUE_RS(n, ".f16.f16", "0", flag);              \
+    else if constexpr (kTransposeB) PMPP_ISSUE_RS(n, ".bf16.bf16", "1", flag);      \
+    else PMPP_ISSUE_RS(n, ".bf16.bf16", "0", flag);                                 \
   }
 
-PMPP_DEFINE_WGMMA_FROM_REGISTERS(192)
-PMPP_DEFINE_WGMMA_FROM_REGISTERS(256)
+PMPP_DEFINE_WGMMA_RS(8, "%7")
+PMPP_DEFINE_WGMMA_RS(16, "%11")
+PMPP_DEFINE_WGMMA_RS(32, "%19")
+PMPP_DEFINE_WGMMA_RS(64, "%35")
+PMPP_DEFINE_WGMMA_RS(128, "%67")
+PMPP_DEFINE_WGMMA_RS(192, "%99")
+PMPP_DEFINE_WGMMA_RS(256, "%131")
 PMPP_EACH_WIDTH(PMPP_DEFINE_WGMMA)
 // clang-format on
 

@@ -12,9 +12,9 @@ constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ float relu(float x) { return x < 0.f ? 0.f : x; }
 
-// x Φ(x) in half the instructions of erff, which count in full even beside running products. The
-// polynomial is a minimax fit of log2 Φ(-|x|) that adds under 5e-7 to the result's error; at the
-// clamp it is low enough for the tail to flush to zero.
+// x Φ(x) in half the instructions of erff, whose cost shows even when the epilogue overlaps the
+// MMAs. The polynomial is a minimax fit of log2 Φ(-|x|) that adds under 5e-7 to the result's error;
+// at the clamp it is low enough for the tail to flush to zero.
 __device__ __forceinline__ float gelu(float x) {
   const float t = fminf(fabsf(x), 14.9f);
   float log_tail = fmaf(2.7e-05f, t, -0.000696336094f);
@@ -27,16 +27,16 @@ __device__ __forceinline__ float gelu(float x) {
 }
 
 // x / (1 + 2^exponent)
-__device__ __forceinline__ float gate(float x, float exponent) {
+__device__ __forceinline__ float times_sigmoid(float x, float exponent) {
   return __fmul_rn(x, ptx::reciprocal(__fadd_rn(1.f, ptx::exp2(exponent))));
 }
 
-__device__ __forceinline__ float silu(float x) { return gate(x, __fmul_rn(x, -kLog2E)); }
+__device__ __forceinline__ float silu(float x) { return times_sigmoid(x, __fmul_rn(x, -kLog2E)); }
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u.
 __device__ __forceinline__ float gelu_tanh(float x) {
   constexpr float kLinear = -2 * 0.797884561f * kLog2E, kCubic = 0.044715f * kLinear;
-  return gate(x, __fmul_rn(x, fmaf(__fmul_rn(x, x), kCubic, kLinear)));
+  return times_sigmoid(x, __fmul_rn(x, fmaf(__fmul_rn(x, x), kCubic, kLinear)));
 }
 
 template <int kCount>

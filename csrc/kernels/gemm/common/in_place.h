@@ -1,4 +1,4 @@
-// The host side that the kernels share which read both operands where they lie.
+// The step of a kernel that reads both operands in place, at any strides.
 #pragma once
 
 #include "../../driver.h"

@@ -1,35 +1,39 @@
-// Copies operands that the tensor core kernels cannot read into aligned rows; fp32 may become three
-// planes on the way. One launch takes all of a product's operands.
+// The packing kernel. It copies operands that the GEMM kernels cannot read in place into aligned
+// rows, and can apply the bf16x3 split on the way. One launch takes all of a product's operands.
+// Each CTA copies one tile, and each thread a few units of it.
 #pragma once
 
+#include "../../divider.cuh"
 #include "../../driver.h"
 #include "../../element.cuh"
 #include "../../ptx/pdl.cuh"
 #include "../../shift.cuh"
 #include "format.cuh"
-#include "view.cuh"
+#include "tensor_ref.cuh"
 
 namespace pmpp::gemm {
 namespace {
 
-constexpr int kThreads = 256, kMostCopies = 3;
-// A unit is 16 bytes of each plane. A thread loads all of its units before it stores any.
-constexpr int kPlainUnits = 4, kCutUnits = 2;
+constexpr int kThreads = 256, kMaxCopies = 3;
+// A unit is 16 bytes of the copy, or of each component. A thread loads all of its units before it
+// stores any.
+constexpr int kPlainUnits = 4, kSplitUnits = 2;
 // The most units across a tile. A transposing one is narrow, so that a warp reads whole sectors.
 constexpr int kWidest = 32, kWidestTransposing = 4;
 
 struct Copy {
-  Strided from, to;
+  TensorRef from, to;
   int64_t bytes;  // from the source's first element to the end of its last
-  int64_t plane;  // bytes, or 0 if the values stay whole
+  int64_t
+      component_stride;  // bytes from one component to the next, or 0 if the values are not split
   int rows, columns;
-  uint32_t first_block;
-  Divider units, across, down, inner;
+  uint32_t first_cta;
+  Divider units, tiles_n, tiles_m, inner;
 };
 
 struct Params {
   int count;
-  Copy copies[kMostCopies];
+  Copy copies[kMaxCopies];
 };
 
 // The words of a unit's elements, and room for one more vector.
@@ -77,26 +81,26 @@ struct Unit {
   }
 };
 
-template <typename Source, bool kCuts>
+template <typename Source, bool kSplits>
 __device__ __forceinline__ void copy_tile(const Copy& copy) {
-  constexpr int kUnits = kCuts ? kCutUnits : kPlainUnits;
-  constexpr int kCount = kVectorBytes / (kCuts ? 2 : sizeof(Source));
-  const int apart = kThreads >> copy.units.shift;
-  uint32_t index = blockIdx.x - copy.first_block, row = threadIdx.x;
-  Place place;
-  place.column = (copy.across.take(index) * copy.units.divisor + copy.units.take(row)) * kCount;
-  place.row = copy.down.take(index) * kUnits * apart + row;
-  place.inner = copy.inner.take(index), place.outer = index;
-  const int rows = copy.rows - place.row, count = copy.columns - place.column;
+  constexpr int kUnits = kSplits ? kSplitUnits : kPlainUnits;
+  constexpr int kCount = kVectorBytes / (kSplits ? 2 : sizeof(Source));
+  const int row_step = kThreads >> copy.units.shift;
+  uint32_t index = blockIdx.x - copy.first_cta, row = threadIdx.x;
+  Coord coord;
+  coord.column = (copy.tiles_n.take(index) * copy.units.divisor + copy.units.take(row)) * kCount;
+  coord.row = copy.tiles_m.take(index) * kUnits * row_step + row;
+  coord.inner = copy.inner.take(index), coord.outer = index;
+  const int rows = copy.rows - coord.row, count = copy.columns - coord.column;
 
-  const char* from[kUnits] = {copy.from.at(place)};
+  const char* from[kUnits] = {copy.from.at(coord)};
 #pragma unroll
   for (int i = 1; i < kUnits; ++i) {  // Rows past the edge repeat the last.
-    from[i] = from[i - 1] + (i * apart < rows ? apart * copy.from.row : 0);
+    from[i] = from[i - 1] + (i * row_step < rows ? row_step * copy.from.row : 0);
   }
   const bool by_vectors = (copy.from.column == sizeof(Source)) &
                           Unit<Source, kCount>::are_inside(copy, from[0], from[kUnits - 1]);
-  char* to = copy.to.at(place);
+  char* to = copy.to.at(coord);
   ptx::pdl_wait();
   if (rows <= 0 || count <= 0) return;
 
@@ -111,13 +115,14 @@ __device__ __forceinline__ void copy_tile(const Copy& copy) {
     for (int i = 0; i < kUnits; ++i) units[i].gather(from[i], copy.from.column, count);
   }
 #pragma unroll
-  for (int i = 0; i < kUnits && i * apart < rows; ++i, to += apart * copy.to.row) {
-    if constexpr (kCuts) {
-      uint32_t planes[BFloat16x3::kPlanes][kCount / 2];
-      BFloat16x3::split(units[i].words, planes);
+  for (int i = 0; i < kUnits && i * row_step < rows; ++i, to += row_step * copy.to.row) {
+    if constexpr (kSplits) {
+      uint32_t components[BFloat16x3::kComponents][kCount / 2];
+      BFloat16x3::split(units[i].words, components);
 #pragma unroll
-      for (int plane = 0; plane < BFloat16x3::kPlanes; ++plane) {
-        *reinterpret_cast<uint4*>(to + plane * copy.plane) = bit_cast<uint4>(planes[plane]);
+      for (int component = 0; component < BFloat16x3::kComponents; ++component) {
+        *reinterpret_cast<uint4*>(to + component * copy.component_stride) =
+            bit_cast<uint4>(components[component]);
       }
     } else {
       *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(units[i].words);
@@ -130,41 +135,41 @@ __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ Params 
   ptx::pdl_launch_dependents();
   int which = 0;
 #pragma unroll
-  for (int i = 1; i < kMostCopies; ++i) which += blockIdx.x >= params.copies[i].first_block;
+  for (int i = 1; i < kMaxCopies; ++i) which += blockIdx.x >= params.copies[i].first_cta;
   const Copy& copy = params.copies[which];
   if constexpr (sizeof(Source) == 4) {
-    if (copy.plane) return copy_tile<Source, true>(copy);
+    if (copy.component_stride) return copy_tile<Source, true>(copy);
   }
   copy_tile<Source, false>(copy);
 }
 
-// Reads the copy whose settings end in `suffix`. Its tiles are the next of `blocks`.
+// Reads the copy whose settings end in `suffix`, and adds its CTAs to `ctas`.
 template <typename Source>
-Copy read_copy(const Settings& settings, const std::string& suffix, int64_t& blocks) {
+Copy read_copy(const Settings& settings, const std::string& suffix, int64_t& ctas) {
   const auto sizes = settings.integers("sizes" + suffix);
   const int64_t rows = sizes.at(0), columns = sizes.at(1), inner = sizes.at(2), outer = sizes.at(3);
-  const int64_t plane = settings.integer("plane" + suffix);
-  const Strided from(settings, "from" + suffix);
+  const int64_t component = settings.integer("plane" + suffix);
+  const TensorRef from(settings, "from" + suffix);
   const int64_t last = (rows - 1) * from.row + (columns - 1) * from.column +
                        (inner - 1) * from.inner + (outer - 1) * from.outer;
-  const int count = kVectorBytes / (plane ? 2 : sizeof(Source));
+  const int count = kVectorBytes / (component ? 2 : sizeof(Source));
   const int widest = from.row > 0 && from.row < from.column ? kWidestTransposing : kWidest;
   int units = 1;
   while (units < widest && units * count < columns) units *= 2;
-  const int height = kThreads / units * (plane ? kCutUnits : kPlainUnits);
-  const Divider across((columns - 1) / (units * count) + 1), down((rows - 1) / height + 1);
-  const uint32_t first_block = blocks;
-  blocks += int64_t{across.divisor} * down.divisor * inner * outer;
+  const int height = kThreads / units * (component ? kSplitUnits : kPlainUnits);
+  const Divider tiles_n((columns - 1) / (units * count) + 1), tiles_m((rows - 1) / height + 1);
+  const uint32_t first_cta = ctas;
+  ctas += int64_t{tiles_n.divisor} * tiles_m.divisor * inner * outer;
   return {from,
           {settings, "to" + suffix},
           last + int64_t{sizeof(Source)},
-          plane,
+          component,
           int(rows),
           int(columns),
-          first_block,
+          first_cta,
           Divider(units),
-          across,
-          down,
+          tiles_n,
+          tiles_m,
           Divider(inner)};
 }
 
@@ -172,13 +177,12 @@ Copy read_copy(const Settings& settings, const std::string& suffix, int64_t& blo
 template <typename Source>
 Step prepare(const Settings& settings) {
   Params planned{int(settings.integer("copies"))};
-  int64_t blocks = 0;
-  for (int i = 0; i < kMostCopies; ++i) {
-    planned.copies[i].first_block = blocks;
-    if (i < planned.count)
-      planned.copies[i] = read_copy<Source>(settings, std::to_string(i), blocks);
+  int64_t ctas = 0;
+  for (int i = 0; i < kMaxCopies; ++i) {
+    planned.copies[i].first_cta = ctas;
+    if (i < planned.count) planned.copies[i] = read_copy<Source>(settings, std::to_string(i), ctas);
   }
-  const Launcher launch(pack<Source>, blocks, kThreads);
+  const Launcher launch(pack<Source>, ctas, kThreads);
   return [=](const Call& call) {
     Params params = planned;
     for (int i = 0; i < params.count; ++i) {

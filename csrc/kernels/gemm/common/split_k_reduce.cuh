@@ -1,46 +1,49 @@
-// Adds the partial sums of K's spans and applies the epilogue. With none at all it serves K = 0.
+// The split-K reduction: adds the slices' partial results and applies the epilogue. With no slices
+// it serves K = 0. A thread adds up to 32 partials for four neighbouring columns, and the threads
+// that share those columns then add their results through shared memory.
 //
-// The order is a tree: parts are added in order from +0 in groups of 32, and the groups' sums
-// likewise. Parts of zero at the end, and the levels that they bring, thus change nothing.
+// The order is a tree: partials are added in order from +0 in groups of 32, and the groups' results
+// likewise. Trailing partials of zero, and the levels that they add, thus change no bit.
 #pragma once
 
+#include "../../divider.cuh"
 #include "../../driver.h"
 #include "../../ptx/pdl.cuh"
 #include "../../ptx/pin.cuh"
-#include "epilogue.cuh"
+#include "direct_epilogue.cuh"
 
 namespace pmpp::gemm {
 namespace {
 
-// A thread adds one group of parts for a run of neighbouring columns.
-constexpr int kThreads = 256, kRun = 4, kFewBlocks = 64;
+// A run is the neighbouring columns that one thread takes.
+constexpr int kThreads = 256, kRun = 4, kFewCtas = 64;
 
 struct Params {
-  Strided parts;  // its outer index is `outer * count + part`; rows are padded to whole runs
+  TensorRef partials;  // its outer index is `outer * count + slice`; rows are padded to whole runs
   int count;
-  int subtree;  // parts for each matrix of `out`, whose outer index counts subtrees fastest
+  int subtree;  // partials for each matrix of `out`, whose outer index counts subtrees fastest
   int groups;   // threads that share a run: a power of two
   uint32_t runs;
-  Divider lanes, across, down, inner, subtrees;
-  Epilogue epilogue;
+  Divider lanes, runs_per_row, rows, inner, subtrees;
+  DirectEpilogue epilogue;
   // Unless this is none, a second output gets this function of `out`, in the same layout.
   Activation second;
   int64_t second_offset;  // bytes from `out`
 };
 
-// The first `count` of up to `kRadix` runs, `stride` bytes apart. Loads go ahead of their use.
+// Adds the first `count` of up to `kRadix` runs, `stride` bytes apart, with many loads in flight.
 __device__ __forceinline__ float4 add_group(const char* from, int64_t stride, int count) {
-  constexpr int kAhead = 16;
+  constexpr int kLoadsInFlight = 16;
   float4 sum = {};
 #pragma unroll 1
-  for (count = min(count, kRadix); count > 0; count -= kAhead) {
-    float4 parts[kAhead];
+  for (count = min(count, kRadix); count > 0; count -= kLoadsInFlight) {
+    float4 partials[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i, from += stride) {
-      parts[i] = i < count ? *reinterpret_cast<const float4*>(from) : float4{};
+    for (int i = 0; i < kLoadsInFlight; ++i, from += stride) {
+      partials[i] = i < count ? *reinterpret_cast<const float4*>(from) : float4{};
     }
 #pragma unroll
-    for (const float4& x : parts) sum.x += x.x, sum.y += x.y, sum.z += x.z, sum.w += x.w;
+    for (const float4& x : partials) sum.x += x.x, sum.y += x.y, sum.z += x.z, sum.w += x.w;
   }
   return sum;
 }
@@ -48,29 +51,30 @@ __device__ __forceinline__ float4 add_group(const char* from, int64_t stride, in
 template <typename Format>
 __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Params params) {
   __shared__ float4 level[kThreads];
-  const Epilogue& epilogue = params.epilogue;
+  const DirectEpilogue& epilogue = params.epilogue;
   const int lanes = params.lanes.divisor;
   uint32_t group = threadIdx.x;
   const uint32_t lane = params.lanes.take(group);
   uint32_t index = blockIdx.x * lanes + lane;
   const bool inside = index < params.runs;
-  Place place;
-  place.column = params.across.take(index) * kRun;
-  place.row = params.down.take(index);
-  place.inner = params.inner.take(index);
-  place.outer = index;
+  Coord coord;
+  coord.column = params.runs_per_row.take(index) * kRun;
+  coord.row = params.rows.take(index);
+  coord.inner = params.inner.take(index);
+  coord.outer = index;
 
   const int start = params.subtrees.take(index) * params.subtree;
   const int count = inside ? min(params.count - start, params.subtree) : 0;
-  Place first = place;
+  Coord first = coord;
   first.outer = index * params.count + start + group * kRadix;
-  // Done here, since reading the parameters of the result would wait for the constant cache.
-  char* to = epilogue.out.at(place);
+  // Computed before the PDL wait, which hides the constant-cache misses on these parameters.
+  char* to = epilogue.out.at(coord);
   int is_fused = epilogue.is_fused();
   ptx::pin(to), ptx::pin_each(is_fused);
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  float4 sum = add_group(params.parts.at(first), params.parts.outer, count - int(group) * kRadix);
+  float4 sum =
+      add_group(params.partials.at(first), params.partials.outer, count - int(group) * kRadix);
 #pragma unroll 1
   for (int left = params.groups; left > 1; left = (left + kRadix - 1) / kRadix) {
     level[threadIdx.x] = sum;
@@ -82,28 +86,28 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   if (!inside || group > 0) return;
 
   float values[kRun] = {sum.x, sum.y, sum.z, sum.w};
-  if (__builtin_expect(is_fused, false)) epilogue.fuse_run<Format>(values, place);
-  epilogue.store_run<Format>(values, to, epilogue.n - place.column);
-  if constexpr (Format::kNarrow) {
+  if (__builtin_expect(is_fused, false)) epilogue.fuse_run<Format>(values, coord);
+  epilogue.store_run<Format>(values, to, epilogue.n - coord.column);
+  if constexpr (Format::kIs16Bit) {
     if (params.second == Activation::kNone) return;
 #pragma unroll
     for (float& x : values) x = Format::unpack(Format::pack(x, 0.f)).x;
     activate(values, params.second);
-    epilogue.store_run<Format>(values, to + params.second_offset, epilogue.n - place.column);
+    epilogue.store_run<Format>(values, to + params.second_offset, epilogue.n - coord.column);
   }
 }
 
-// The buffers are the partial sums, out, bias, residual and second output.
+// The buffers are the partials, out, bias, residual and second output.
 template <typename Format>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const auto batch = settings.integers("batch");
   const int count = get("count"), subtree = get("subtree"), groups = get("groups");
-  const int across = (get("n") + kRun - 1) / kRun;
-  const uint32_t runs = across * get("m") * batch[0] * batch[1];
-  // Small blocks spread few sums over many multiprocessors.
+  const int runs_per_row = (get("n") + kRun - 1) / kRun;
+  const uint32_t runs = runs_per_row * get("m") * batch[0] * batch[1];
+  // A small result gets small CTAs, which spread it over more SMs.
   int threads = groups > 1 ? kThreads : 64;
-  while (threads > std::max(groups, 32) && int64_t{runs} * groups < kFewBlocks * threads)
+  while (threads > std::max(groups, 32) && int64_t{runs} * groups < kFewCtas * threads)
     threads /= 2;
   const int lanes = threads / groups;
   const Params planned{{settings, "parts"},
@@ -112,17 +116,17 @@ Step prepare(const Settings& settings) {
                        groups,
                        runs,
                        Divider(lanes),
-                       Divider(across),
+                       Divider(runs_per_row),
                        Divider(get("m")),
                        Divider(batch[0]),
                        Divider(count > subtree ? (count + subtree - 1) / subtree : 1),
-                       Epilogue(settings),
+                       DirectEpilogue(settings),
                        static_cast<Activation>(get("second")),
                        0};
   const Launcher launch(reduce<Format>, (runs + lanes - 1) / lanes, threads);
   return [=](const Call& call) {
     Params params = planned;
-    params.parts.bind(call.buffers[0]);
+    params.partials.bind(call.buffers[0]);
     params.epilogue.bind(call.buffers + 1);
     if (params.second != Activation::kNone) {
       params.second_offset = static_cast<char*>(call.buffers[4]) - params.epilogue.out.data;

@@ -1,49 +1,90 @@
-// The order in which blocks take the tiles of a batch of products.
+// The order in which CTAs take the tiles of a batch of products, and the slices of a split K.
 #pragma once
+
+#include <algorithm>
 
 #include "../../divider.cuh"
 #include "../../step.h"
+#include "tensor_ref.cuh"
 
 namespace pmpp::gemm {
 
-// A position in a batch of matrices that has two batch dimensions.
-struct Place {
-  int row, column, inner, outer;
-};
+// Numbers the tiles so that those in flight together share their operands in L2. The order runs
+// down the few rows of a raster group before it moves to the next column. Every other group runs
+// from right to left, and so starts on the columns that L2 still holds.
+struct RasterOrder {
+  int tiles_n, last_group;
+  Divider per_group, group_rows, last_group_rows, per_matrix, inner_batch;
 
-// Tiles go down a band of rows before they go across, so that those in flight together share
-// operands in L2. Every other band runs backwards and starts on columns that L2 still holds.
-// Where the inner batch index counts classes of one matrix's rows, it runs fastest.
-struct Schedule {
-  uint32_t count;
-  int height, width, across, last_band;
-  Divider classes, per_matrix, inner_batch, per_band, band_rows, last_band_rows;
-
-  explicit Schedule(const Settings& settings)
-      : height(settings.integers("tile")[0]), width(settings.integers("tile")[1]) {
-    const auto batch = settings.integers("batch");
-    const int64_t down = (settings.integer("m") + height - 1) / height;
-    const int64_t band = settings.integer("band");
-    across = (settings.integer("n") + settings.integer("margin") + width - 1) / width;
-    count = down * across * batch[0] * batch[1];
-    last_band = (down - 1) / band;
-    per_matrix = Divider(down * across);
-    classes = Divider(settings.integer("classes"));
-    inner_batch = Divider(batch[0] / classes.divisor);
-    per_band = Divider(band * across);
-    band_rows = Divider(band);
-    last_band_rows = Divider(down - last_band * band);
+  RasterOrder() = default;
+  RasterOrder(int64_t tiles_m, int64_t tiles_n, int64_t rows_per_group, int64_t inner)
+      : tiles_n(tiles_n), per_matrix(tiles_m * tiles_n), inner_batch(inner) {
+    const int64_t rows = std::min(rows_per_group, tiles_m);
+    last_group = (tiles_m - 1) / rows;
+    per_group = Divider(rows * tiles_n);
+    group_rows = Divider(rows);
+    last_group_rows = Divider(tiles_m - last_group * rows);
   }
 
-  // The corner of tile `index`.
-  __device__ __forceinline__ Place operator[](uint32_t index) const {
-    int inner = classes.take(index);
-    uint32_t band = per_matrix.take(index);
-    inner += inner_batch.take(index);
-    uint32_t column = per_band.take(band);
-    const uint32_t row = (band == last_band ? last_band_rows : band_rows).take(column);
-    if (band % 2) column = across - 1 - column;
-    return {int(band * band_rows.divisor + row) * height, int(column) * width, inner, int(index)};
+  // The row and the column count tiles.
+  __device__ __forceinline__ Coord operator[](uint32_t index) const {
+    uint32_t group = per_matrix.take(index);
+    const int inner = inner_batch.take(index);
+    uint32_t column = per_group.take(group);
+    const uint32_t row = (group == last_group ? last_group_rows : group_rows).take(column);
+    if (group % 2) column = tiles_n - 1 - column;
+    return {int(group * group_rows.divisor + row), int(column), inner, int(index)};
+  }
+};
+
+// Tiles of one size, in raster order.
+struct TileScheduler {
+  uint32_t count;
+  int tile_m, tile_n;
+  // More than 1 where the inner batch index counts the row classes of one unaligned matrix; see
+  // `Skew` in sm90/general/params.cuh. It then runs fastest, since the classes share cache lines.
+  Divider classes;
+  RasterOrder order;
+
+  explicit TileScheduler(const Settings& settings)
+      : tile_m(settings.integers("tile")[0]),
+        tile_n(settings.integers("tile")[1]),
+        classes(settings.integer("classes")) {
+    const auto batch = settings.integers("batch");
+    const int64_t columns = settings.integer("n") + settings.integer("margin");
+    const int64_t tiles_m = (settings.integer("m") + tile_m - 1) / tile_m;
+    const int64_t tiles_n = (columns + tile_n - 1) / tile_n;
+    count = tiles_m * tiles_n * batch[0] * batch[1];
+    order = RasterOrder(tiles_m, tiles_n, settings.integer("band"), batch[0] / classes.divisor);
+  }
+
+  // The first element of tile `index`.
+  __device__ __forceinline__ Coord operator[](uint32_t index) const {
+    const int row_class = classes.take(index);
+    const Coord tile = order[index];
+    return {tile.row * tile_m, tile.column * tile_n, row_class + tile.inner, tile.outer};
+  }
+};
+
+// Split-K. Each slice of K gives a matrix of partial results, and the result's outer batch index
+// counts the slices fastest. A product that is not split has one slice.
+struct SplitK {
+  struct Slice {
+    int first, length;  // along K
+    int outer;          // the operands' outer batch index
+  };
+
+  int k, slice_length;
+  Divider slices;
+
+  explicit SplitK(const Settings& settings)
+      : k(settings.integer("k")),
+        slice_length(settings.integer("span")),
+        slices(settings.integer("spans")) {}
+
+  __device__ __forceinline__ Slice operator[](uint32_t outer) const {
+    const int first = slices.take(outer) * slice_length;
+    return {first, min(k - first, slice_length), int(outer)};
   }
 };
 

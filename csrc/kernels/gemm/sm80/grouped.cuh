@@ -1,5 +1,6 @@
-// The grouped and gated products for every card from sm_80 on, on matmul's mma.sync loop.
-// A block finds its tile's group, sums it once for each weight, and adds up K's chunks itself.
+// The grouped and gated products for every card from sm_80 on, built on mainloop.cuh. A CTA finds
+// its tile's group, and runs the main loop once for each weight. It reduces the chunks of K itself,
+// so there is no split-K.
 #pragma once
 
 #include "../../driver.h"
@@ -11,108 +12,111 @@ namespace pmpp::gemm::sm80_multistage {
 namespace {
 
 // What the offsets divide, in the order of `Divides` in the planner.
-enum class Divides { kNothing, kRows, kDepth };
+enum class Divides { kNothing, kRows, kK };
 
-// The large tile has no registers to add up chunks or to keep sums, and is never asked to.
+// The large tile has no registers for the in-CTA reduction or for storing both products of a gated
+// call, and the planner never asks it for either.
 template <typename Shape>
 constexpr bool kIsSmall = Shape::kSide == 64;
 
 struct Params {
   // `a` is transposed only where K is divided.
-  Operand a, weights[2];  // b or the gate, and up, never cut into pieces
+  Operand a, weights[2];  // b or the gate, and up; fp32 ones are split in the kernel
   int k, chunk;
-  bool gated, keeps_sums;
+  bool gated, keeps_products;
   Divides divides;
-  grouped::Groups groups;
-  Schedule schedule;  // with divided rows it covers the most tiles that any offsets could give
-  Epilogue epilogue;
-  char* sums[2];  // laid out as `out`
+  Groups groups;
+  TileScheduler scheduler;  // with divided rows, the most tiles that any offsets could give
+  DirectEpilogue epilogue;
+  char* kept[2];  // where a gated call keeps both products, laid out as `out`
 };
 
 template <typename Shape>
-__device__ __forceinline__ void sum_in_order(typename Shape::Sums& sums, const Operand& a,
-                                             const Operand& b, const Place& tile, int k,
-                                             int length) {
+__device__ __forceinline__ void multiply_chunk(typename Shape::Accumulators& acc, const Operand& a,
+                                               const Operand& b, const Coord& tile, int k,
+                                               int length) {
   using Format = typename Shape::Format;
-  constexpr bool kSixteenBit = sizeof(typename Format::Element) == 2, kUncut = Format::kPlanes > 1;
+  constexpr bool kSixteenBit = sizeof(typename Format::Element) == 2,
+                 kSplitsB = Format::kComponents > 1;
 #pragma unroll
-  for (float& x : sums) x = 0.f;
+  for (float& x : acc) x = 0.f;
   if (kSixteenBit && a.transposed) {
-    multiply<Shape, kSixteenBit, kSixteenBit, kUncut>(sums, a, b, tile, k, length);
+    mainloop<Shape, kSixteenBit, kSixteenBit, kSplitsB>(acc, a, b, tile, k, length);
   } else if (kSixteenBit && b.transposed) {
-    multiply<Shape, false, kSixteenBit, kUncut>(sums, a, b, tile, k, length);
+    mainloop<Shape, false, kSixteenBit, kSplitsB>(acc, a, b, tile, k, length);
   } else {
-    multiply<Shape, false, false, kUncut>(sums, a, b, tile, k, length);
+    mainloop<Shape, false, false, kSplitsB>(acc, a, b, tile, k, length);
   }
-  __syncthreads();  // The next sum fills the same stages.
+  __syncthreads();  // The next main loop fills the same stages.
 }
 
 template <int kCount>
-__device__ __forceinline__ void pour(float (&from)[kCount], float (&into)[kCount]) {
+__device__ __forceinline__ void add_and_clear(float (&from)[kCount], float (&into)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) into[i] = __fadd_rn(into[i], from[i]), from[i] = 0.f;
 }
 
-// Adds chunks in the order of matmul's reduce kernel, up to `kRadix` squared of them.
+// The in-CTA reduction: adds up to `kRadix` squared chunks, in the order of split_k_reduce.cuh.
 template <typename Shape>
-__device__ __forceinline__ void sum_chunks(typename Shape::Sums& sums, const Params& params,
-                                           const Operand& b, const Place& tile, int k, int end) {
-  const bool folds = kIsSmall<Shape> && end - k > params.chunk;
-  typename Shape::Sums low = {}, high = {};
+__device__ __forceinline__ void multiply_chunks(typename Shape::Accumulators& acc,
+                                                const Params& params, const Operand& b,
+                                                const Coord& tile, int k, int end) {
+  const bool reduces = kIsSmall<Shape> && end - k > params.chunk;
+  typename Shape::Accumulators low = {}, high = {};
 #pragma unroll 1
   for (int done = 1;; ++done, k += params.chunk) {
-    sum_in_order<Shape>(sums, params.a, b, tile, k, min(end - k, params.chunk));
-    if (!folds) return;
+    multiply_chunk<Shape>(acc, params.a, b, tile, k, min(end - k, params.chunk));
+    if (!reduces) return;
     const bool last = end - k <= params.chunk;
-    pour(sums, low);
-    if (last || done % kRadix == 0) pour(low, high);
-    if (last) return pour(high, sums);
+    add_and_clear(acc, low);
+    if (last || done % kRadix == 0) add_and_clear(low, high);
+    if (last) return add_and_clear(high, acc);
   }
 }
 
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads)
     grouped_kernel(const __grid_constant__ Params params) {
-  Place tile = params.schedule[blockIdx.x];
+  Coord tile = params.scheduler[blockIdx.x];
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
 
-  Epilogue epilogue = params.epilogue;
+  DirectEpilogue epilogue = params.epilogue;
   int k = 0, end = params.k;
   if (params.divides == Divides::kRows) {
-    const grouped::Span rows = params.groups.tile<Shape::kSide>(tile.row / Shape::kSide);
+    const GroupRange rows = params.groups.tile<Shape::kSide>(tile.row / Shape::kSide);
     if (rows.start >= rows.end) return;
     tile.row = rows.start, tile.inner = rows.group, epilogue.m = rows.end;
     if (rows.group == params.groups.count) end = 0, epilogue.bias.data = nullptr;
-  } else if (params.divides == Divides::kDepth) {
-    const grouped::Span terms = params.groups.span(tile.inner);
-    k = terms.start, end = terms.end;
+  } else if (params.divides == Divides::kK) {
+    const GroupRange range = params.groups.range(tile.inner);
+    k = range.start, end = range.end;
   }
   if (params.gated) epilogue.activation = Activation::kNone;
 
-  typename Shape::Sums sums, opening;
+  typename Shape::Accumulators acc, gate;
 #pragma unroll 1
   for (int weight = 0;; ++weight) {
-    sum_chunks<Shape>(sums, params, params.weights[weight], tile, k, end);
+    multiply_chunks<Shape>(acc, params, params.weights[weight], tile, k, end);
     if (!params.gated) break;
-    if (kIsSmall<Shape> && params.keeps_sums) {
-      Epilogue plain = epilogue;
-      plain.out.data = params.sums[weight];
-      Shape::finish(sums, plain, tile);
+    if (kIsSmall<Shape> && params.keeps_products) {
+      DirectEpilogue plain = epilogue;
+      plain.out.data = params.kept[weight];
+      Shape::finish(acc, plain, tile);
     }
     if (weight == 1) {
 #pragma unroll
-      for (int i = 0; i < Shape::kWarpWidth; ++i) sums[i] = __fmul_rn(opening[i], sums[i]);
+      for (int i = 0; i < Shape::kWarpWidth; ++i) acc[i] = __fmul_rn(gate[i], acc[i]);
       break;
     }
 #pragma unroll
-    for (int i = 0; i < Shape::kWarpWidth; ++i) opening[i] = sums[i];
-    activate(opening, params.epilogue.activation);
+    for (int i = 0; i < Shape::kWarpWidth; ++i) gate[i] = acc[i];
+    activate(gate, params.epilogue.activation);
   }
-  Shape::finish(sums, epilogue, tile);
+  Shape::finish(acc, epilogue, tile);
 }
 
-// The buffers are a, b, up, offsets, the two kept sums, out, bias and residual.
+// The buffers are a, b, up, offsets, the two kept products, out, bias and residual.
 template <typename Shape>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
@@ -124,10 +128,10 @@ Step prepare(const Settings& settings) {
                        get("keeps_sums") != 0,
                        static_cast<Divides>(get("divides")),
                        {nullptr, settings.integer("offsets_stride"), get("groups"), get("limit")},
-                       Schedule(settings),
-                       Epilogue(settings),
+                       TileScheduler(settings),
+                       DirectEpilogue(settings),
                        {}};
-  const Launcher launch(grouped_kernel<Shape>, planned.schedule.count, Shape::kThreads,
+  const Launcher launch(grouped_kernel<Shape>, planned.scheduler.count, Shape::kThreads,
                         Shape::kStages * Shape::kStageBytes);
   return [=](const Call& call) {
     Params params = planned;
@@ -135,7 +139,7 @@ Step prepare(const Settings& settings) {
     params.groups.offsets = static_cast<const int*>(call.buffers[3]);
     for (int i = 0; i < 2; ++i) {
       params.weights[i].data = static_cast<const char*>(call.buffers[1 + i]);
-      params.sums[i] = static_cast<char*>(call.buffers[4 + i]);
+      params.kept[i] = static_cast<char*>(call.buffers[4 + i]);
     }
     params.epilogue.bind(call.buffers + 6);
     launch(&params, call);

@@ -1,27 +1,27 @@
-// The main loop for every card from sm_80 on: cp.async fills a ring of stages and mma.sync drains
-// it. Like the Hopper kernels it sums K in order, 16 at a time, and gives the same bits.
+// The multistage main loop, for every card from sm_80 on: cp.async fills the stages, and ldmatrix
+// and mma.sync consume them. Like the Hopper kernels it accumulates K in order, 16 elements at a
+// time, and gives the same bits.
 //
-// K is counted in 16-bit units, so a TF32 term is two.
+// K is counted in 16-bit units, so a TF32 element is two.
 #pragma once
 
 #include "../../ptx/mma.cuh"
-#include "../common/epilogue.cuh"
+#include "../common/direct_epilogue.cuh"
+#include "../common/tile_scheduler.cuh"
 
 namespace pmpp::gemm::sm80_multistage {
-
-constexpr int kDepth = kSlabBytes / 2;
 
 // Rows are a's rows or b's columns. Strides are in bytes and multiples of 16.
 struct Operand {
   const char* data = nullptr;
   int rows;
   bool transposed;  // rows, not K, are contiguous
-  int64_t pitch, inner, plane, outer;
+  int64_t pitch, inner, component_stride, outer;
 
   Operand(const Settings& settings, const std::string& name) {
     const auto fields = settings.integers(name);
     rows = fields.at(0), transposed = fields.at(1), pitch = fields.at(2);
-    inner = fields.at(3), plane = fields.at(4), outer = fields.at(5);
+    inner = fields.at(3), component_stride = fields.at(4), outer = fields.at(5);
   }
 };
 
@@ -31,40 +31,42 @@ struct Shape {
   using Format = Format_;
   static constexpr int kSide = kSide_, kStages = kStages_;
   static constexpr int kThreads = 2 * kSide, kWarpWidth = kSide / 2;
-  static constexpr int kSlab = kSide * kSlabBytes, kStageBytes = 2 * Format::kPlanes * kSlab;
+  static constexpr int kOperandBytes = kSide * kBlockKBytes,
+                       kStageBytes = 2 * Format::kComponents * kOperandBytes;
   static_assert(kStages * kStageBytes <= 99 * 1024, "the most that sm_86 and sm_89 allow a block");
-  using Sums = float[kWarpWidth];  // two fragments, one above the other
+  using Accumulators = float[kWarpWidth];  // two fragments, one above the other
 
   static __device__ __forceinline__ uint32_t warp_row() { return threadIdx.x / 64 * 32; }
   static __device__ __forceinline__ uint32_t warp_column() {
     return threadIdx.x / 32 % 2 * kWarpWidth;
   }
 
-  // Ends the sums of the block's `tile` with `epilogue`.
-  static __device__ __forceinline__ void finish(const Sums& sums, const Epilogue& epilogue,
-                                                const Place& tile) {
+  // Applies `epilogue` to the accumulators of the CTA's `tile`.
+  static __device__ __forceinline__ void finish(const Accumulators& acc,
+                                                const DirectEpilogue& epilogue, const Coord& tile) {
     constexpr int kCount = kWarpWidth / 2;
-    for_each_fragment<kCount, 2>(sums, [&](float (&values)[kCount], int i) {
-      Place corner = tile;
-      corner.row += warp_row() + 16 * i, corner.column += warp_column();
-      epilogue.finish<Format>(values, corner);
+    for_each_fragment<kCount, 2>(acc, [&](float (&values)[kCount], int i) {
+      Coord origin = tile;
+      origin.row += warp_row() + 16 * i, origin.column += warp_column();
+      epilogue.finish<Format>(values, origin);
     });
   }
 };
 
-// A slab is lines of 128 bytes: one for each row or, transposed, 64 for each panel of 64 rows.
-// One operand of one block's tile. An uncut one is fp32, and becomes pieces in shared memory.
-template <typename Shape, bool kTransposed, bool kUncut = false>
-class Source {
+// Moves one operand of a CTA's tile from global memory to fragments. In a stage, a k_block is lines
+// of 128 bytes: one for each row or, transposed, 64 for each panel of 64 rows. With `kSplitsHere`
+// the operand is fp32, and gets its bf16x3 split in shared memory.
+template <typename Shape, bool kTransposed, bool kSplitsHere = false>
+class TileLoader {
  public:
-  __device__ __forceinline__ Source(const Operand& operand, const Place& tile, int row, int k)
+  __device__ __forceinline__ TileLoader(const Operand& operand, const Coord& tile, int row, int k)
       : operand_(operand), row_(row + (kTransposed ? 8 * unit() : line())) {
     next_ = operand.data + tile.inner * operand.inner + tile.outer * operand.outer +
             offset(row_, k + (kTransposed ? line() : 8 * unit()));
   }
 
-  // Starts copying the next slab of every plane, of which `left` elements lie inside K.
-  __device__ __forceinline__ void fetch(uint32_t slabs, int left) {
+  // Starts copying the next k_block of every component. `left` elements of K remain.
+  __device__ __forceinline__ void fetch(uint32_t stage, int left) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int lines = i * Shape::kThreads / 8;
@@ -73,46 +75,54 @@ class Source {
       const int along = kTransposed ? rows_left : left - 8 * unit();
       const bool inside = (kTransposed ? left - line() - k : rows_left) > 0 && along > 0;
 #pragma unroll
-      for (int plane = 0; plane < (kUncut ? 2 : Shape::Format::kPlanes); ++plane) {
-        const int bytes = inside ? min(kBytes * min(along, 8) - (kUncut ? 16 * plane : 0), 16) : 0;
-        const char* const from = next_ + offset(row, k) + plane * (kUncut ? 16 : operand_.plane);
-        ptx::copy_async(slabs + own(i, plane), bytes > 0 ? from : operand_.data, max(bytes, 0));
+      for (int component = 0; component < (kSplitsHere ? 2 : Shape::Format::kComponents);
+           ++component) {
+        const int bytes =
+            inside ? min(kBytes * min(along, 8) - (kSplitsHere ? 16 * component : 0), 16) : 0;
+        const char* const from =
+            next_ + offset(row, k) + component * (kSplitsHere ? 16 : operand_.component_stride);
+        ptx::cp_async(stage + offset_in_stage(i, component), bytes > 0 ? from : operand_.data,
+                      max(bytes, 0));
       }
     }
-    next_ += offset(0, kDepth);
+    next_ += offset(0, kBlockK);
   }
 
-  // The halves of each of this thread's units have landed in two planes. Makes three of them.
-  static __device__ __forceinline__ void cut(char* slabs) {
+  // Each of this thread's runs of eight fp32 values has landed in the places of two components.
+  // This splits it into all three.
+  static __device__ __forceinline__ void split(char* stage) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto at = [&](int plane) { return reinterpret_cast<uint4*>(slabs + own(i, plane)); };
+      const auto at = [&](int component) {
+        return reinterpret_cast<uint4*>(stage + offset_in_stage(i, component));
+      };
       const uint4 low = *at(0), high = *at(1);
       const uint32_t bits[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-      uint32_t planes[3][4];
-      Shape::Format::split(bits, planes);
+      uint32_t components[3][4];
+      Shape::Format::split(bits, components);
 #pragma unroll
       for (int j = 0; j < 3; ++j) {
-        *at(j) = {planes[j][0], planes[j][1], planes[j][2], planes[j][3]};
+        *at(j) = {components[j][0], components[j][1], components[j][2], components[j][3]};
       }
     }
   }
 
   // 16 rows from `row` on, by the `step`-th 16 of K, in the order of mma.sync's operand a.
-  static __device__ __forceinline__ void load(uint32_t (&to)[4], uint32_t slab, uint32_t row,
+  static __device__ __forceinline__ void load(uint32_t (&to)[4], uint32_t base, uint32_t row,
                                               int step) {
     const uint32_t lane = threadIdx.x % 32;
     const uint32_t at = kTransposed ? swizzled(row / 64 * 64 + 16 * step + lane / 16 * 8 + lane % 8,
                                                row % 64 / 8 + lane / 8 % 2)
                                     : swizzled(row + lane % 16, 2 * step + lane / 16);
-    ptx::load_matrices<kTransposed>(to, slab + at);
+    ptx::ldmatrix<kTransposed>(to, base + at);
   }
 
  private:
-  static constexpr int kBytes = kUncut ? 4 : 2;
+  static constexpr int kBytes = kSplitsHere ? 4 : 2;
 
-  static __device__ __forceinline__ uint32_t own(int i, int plane) {
-    return plane * Shape::kSlab + i * Shape::kThreads / 8 * kSlabBytes + swizzled(line(), unit());
+  static __device__ __forceinline__ uint32_t offset_in_stage(int i, int component) {
+    return component * Shape::kOperandBytes + i * Shape::kThreads / 8 * kBlockKBytes +
+           swizzled(line(), unit());
   }
   static __device__ __forceinline__ int line() { return threadIdx.x / 8; }
   static __device__ __forceinline__ int unit() { return threadIdx.x % 8; }
@@ -125,81 +135,83 @@ class Source {
   const char* next_;
 };
 
-// Adds the `step`-th 16 terms of a slab.
+// Adds the `step`-th 16 elements of a k_block.
 template <typename Shape, typename A, typename B>
-__device__ __forceinline__ void multiply_step(typename Shape::Sums& sums, uint32_t a_slab,
-                                              uint32_t b_slab, int step) {
+__device__ __forceinline__ void multiply_step(typename Shape::Accumulators& acc, uint32_t a_base,
+                                              uint32_t b_base, int step) {
   using Element = typename Shape::Format::Element;
   uint32_t a[2][4], b[4];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) A::load(a[i], a_slab, Shape::warp_row() + 16 * i, step);
+  for (int i = 0; i < 2; ++i) A::load(a[i], a_base, Shape::warp_row() + 16 * i, step);
 #pragma unroll
   for (int j = 0; j < Shape::kWarpWidth / 16; ++j) {
-    B::load(b, b_slab, Shape::warp_column() + 16 * j, step);
+    B::load(b, b_base, Shape::warp_column() + 16 * j, step);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float* const block = sums + i * Shape::kWarpWidth / 2 + 8 * j;
-      ptx::mma<Element>(block, a[i], b[0], b[2]);
-      ptx::mma<Element>(block + 4, a[i], b[1], b[3]);
+      float* const fragment = acc + i * Shape::kWarpWidth / 2 + 8 * j;
+      ptx::mma<Element>(fragment, a[i], b[0], b[2]);
+      ptx::mma<Element>(fragment + 4, a[i], b[1], b[3]);
     }
   }
 }
 
-// Adds to `sums` the product of `tile` over `length` terms from `k` on.
-template <typename Shape, bool kTransposeA, bool kTransposeB, bool kUncutB = false>
-__device__ __forceinline__ void multiply(typename Shape::Sums& sums, const Operand& left,
-                                         const Operand& right, const Place& tile, int k,
+// Adds to `acc` the product of `tile` over `length` elements of K from `k` on.
+template <typename Shape, bool kTransposeA, bool kTransposeB, bool kSplitsB = false>
+__device__ __forceinline__ void mainloop(typename Shape::Accumulators& acc, const Operand& left,
+                                         const Operand& right, const Coord& tile, int k,
                                          int length) {
   using Format = typename Shape::Format;
-  using A = Source<Shape, kTransposeA>;
-  using B = Source<Shape, kTransposeB, kUncutB>;
+  using A = TileLoader<Shape, kTransposeA>;
+  using B = TileLoader<Shape, kTransposeB, kSplitsB>;
   constexpr int kBOffset = Shape::kStageBytes / 2;
   extern __shared__ __align__(128) char shared[];
   const auto stage = [&](uint32_t step) -> uint32_t {
     return __cvta_generic_to_shared(shared) + step % Shape::kStages * Shape::kStageBytes;
   };
 
-  const int k_steps = (length + kDepth - 1) / kDepth;
+  const int k_steps = (length + kBlockK - 1) / kBlockK;
   A a(left, tile, tile.row, k);
   B b(right, tile, tile.column, k);
   const auto fetch = [&](int step) {
     if (step < k_steps) {
-      a.fetch(stage(step), length - step * kDepth);
-      b.fetch(stage(step) + kBOffset, length - step * kDepth);
+      a.fetch(stage(step), length - step * kBlockK);
+      b.fetch(stage(step) + kBOffset, length - step * kBlockK);
     }
-    ptx::copy_commit();
+    ptx::cp_async_commit();
   };
 #pragma unroll 1
   for (int step = 0; step < Shape::kStages - 1; ++step) fetch(step);
 
-  [[maybe_unused]] typename Shape::Sums carry = {};
+  [[maybe_unused]] typename Shape::Accumulators carry = {};
 #pragma unroll 1
   for (int step = 0; step < k_steps; ++step) {
-    ptx::copy_wait<Shape::kStages - 2>();
-    if constexpr (kUncutB) B::cut(shared + step % Shape::kStages * Shape::kStageBytes + kBOffset);
-    __syncthreads();  // This stage has landed for all, and all have left the one before it.
+    ptx::cp_async_wait<Shape::kStages - 2>();
+    if constexpr (kSplitsB)
+      B::split(shared + step % Shape::kStages * Shape::kStageBytes + kBOffset);
+    __syncthreads();  // This stage has landed for all threads, and all have read the one before.
     fetch(step + Shape::kStages - 1);
-    if constexpr (Format::kPlanes == 1) {
+    if constexpr (Format::kComponents == 1) {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        multiply_step<Shape, A, B>(sums, stage(step), stage(step) + kBOffset, k);
+        multiply_step<Shape, A, B>(acc, stage(step), stage(step) + kBOffset, k);
       }
     } else {
-      Format::add_slab(sums, carry, [&](typename Shape::Sums& part, int order) {
+      Format::add_k_block(acc, carry, [&](typename Shape::Accumulators& product, int order) {
 #pragma unroll
-        for (float& x : part) x = 0.f;
+        for (float& x : product) x = 0.f;
 #pragma unroll 1
         for (int k = 0; k < 4; ++k) {
 #pragma unroll
           for (int i = 0; i <= order; ++i) {
-            multiply_step<Shape, A, B>(part, stage(step) + i * Shape::kSlab,
-                                       stage(step) + kBOffset + (order - i) * Shape::kSlab, k);
+            multiply_step<Shape, A, B>(product, stage(step) + i * Shape::kOperandBytes,
+                                       stage(step) + kBOffset + (order - i) * Shape::kOperandBytes,
+                                       k);
           }
         }
       });
     }
   }
-  if constexpr (Format::kPlanes > 1) Format::settle(sums, carry);
+  if constexpr (Format::kComponents > 1) Format::finish_sum(acc, carry);
 }
 
 }  // namespace pmpp::gemm::sm80_multistage

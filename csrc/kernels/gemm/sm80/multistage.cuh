@@ -1,4 +1,5 @@
-// The matmul for every card from sm_80 on. A block sums one span of K for one tile.
+// sm80_multistage: the matmul for every card from sm_80 on. A CTA computes one square tile over one
+// split-K slice. All of its warps both load and multiply; see mainloop.cuh.
 #pragma once
 
 #include "../../driver.h"
@@ -10,46 +11,45 @@ namespace {
 
 struct Params {
   Operand a, b;
-  int k;
-  int span;       // terms that one block sums
-  Divider spans;  // the outer batch index counts these fastest
-  Schedule schedule;
-  Epilogue epilogue;
+  SplitK split_k;
+  TileScheduler scheduler;
+  DirectEpilogue epilogue;
 };
 
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 2)
     kernel(const __grid_constant__ Params params) {
   using Format = typename Shape::Format;
-  Place tile = params.schedule[blockIdx.x];
+  Coord tile = params.scheduler[blockIdx.x];
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
 
-  uint32_t outer = tile.outer;
-  const int k = params.spans.take(outer) * params.span, length = min(params.k - k, params.span);
+  const auto [k, length, outer] = params.split_k[tile.outer];
   tile.outer = outer;
   const Operand &a = params.a, &b = params.b;
-  typename Shape::Sums sums = {};
-  if constexpr (Format::kPlanes > 1) {
-    multiply<Shape, false, false>(sums, a, b, tile, k, length);
+  typename Shape::Accumulators acc = {};
+  if constexpr (Format::kComponents > 1) {
+    mainloop<Shape, false, false>(acc, a, b, tile, k, length);
   } else if (a.transposed) {
-    b.transposed ? multiply<Shape, true, true>(sums, a, b, tile, k, length)
-                 : multiply<Shape, true, false>(sums, a, b, tile, k, length);
+    b.transposed ? mainloop<Shape, true, true>(acc, a, b, tile, k, length)
+                 : mainloop<Shape, true, false>(acc, a, b, tile, k, length);
   } else {
-    b.transposed ? multiply<Shape, false, true>(sums, a, b, tile, k, length)
-                 : multiply<Shape, false, false>(sums, a, b, tile, k, length);
+    b.transposed ? mainloop<Shape, false, true>(acc, a, b, tile, k, length)
+                 : mainloop<Shape, false, false>(acc, a, b, tile, k, length);
   }
-  // Found again, which is cheaper than keeping it in registers.
-  Shape::finish(sums, params.epilogue, params.schedule[blockIdx.x]);
+  // The tile is computed again, which is cheaper than holding it in registers over the main loop.
+  Shape::finish(acc, params.epilogue, params.scheduler[blockIdx.x]);
 }
 
 // The buffers are a, b, out, bias and residual.
 template <typename Shape>
 Step prepare(const Settings& settings) {
-  const auto get = [&](const char* name) -> int { return settings.integer(name); };
-  const Params planned{{settings, "a"},       {settings, "b"},    get("k"),          get("span"),
-                       Divider(get("spans")), Schedule(settings), Epilogue(settings)};
-  const Launcher launch(kernel<Shape>, planned.schedule.count, Shape::kThreads,
+  const Params planned{{settings, "a"},
+                       {settings, "b"},
+                       SplitK(settings),
+                       TileScheduler(settings),
+                       DirectEpilogue(settings)};
+  const Launcher launch(kernel<Shape>, planned.scheduler.count, Shape::kThreads,
                         Shape::kStages * Shape::kStageBytes);
   return [=](const Call& call) {
     Params params = planned;

@@ -5,22 +5,23 @@
 #pragma once
 
 #include "../../ptx/pdl.cuh"
-#include "../common/block.cuh"
-#include "../common/epilogue.cuh"
+#include "../common/direct_epilogue.cuh"
+#include "../common/global_fragments.cuh"
 #include "../common/in_place.h"
-#include "../common/terms.cuh"
+#include "../common/tile_scheduler.cuh"
+#include "../common/warp_mma.cuh"
 
 namespace pmpp::gemm::skinny {
 namespace {
 
-constexpr int kDepth = kSlabBytes / 2, kSteps = kDepth / 16, kMaxThreads = 512;
+constexpr int kSteps = kBlockK / 16, kMaxThreads = 512;
 
 struct Params {
-  Strided a, b;  // with K along their columns
-  int k, span;
-  Divider spans;  // the outer batch index counts these fastest
-  Schedule schedule;
-  Epilogue epilogue;
+  TensorRef a, b;  // with K along their columns
+  int k, slice;
+  Divider slices;  // the outer batch index counts these fastest
+  TileScheduler scheduler;
+  DirectEpilogue epilogue;
 };
 
 // A lane's terms of a slab, in `kCount` rows of an operand, eight apart.
@@ -28,13 +29,13 @@ template <typename Format, int kCount, bool kPaired>
 class Lines {
  public:
   // Rows past the edge repeat the last, since their sums are never stored.
-  __device__ __forceinline__ Lines(const Strided& matrix, Place place, int rows)
+  __device__ __forceinline__ Lines(const TensorRef& matrix, Coord coord, int rows)
       : stride_(kPaired ? 2 : matrix.column) {
-    const int first = place.row + threadIdx.x % 32 / 4;
+    const int first = coord.row + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      place.row = min(first + 8 * i, rows - 1);
-      from_[i] = matrix.at(place);
+      coord.row = min(first + 8 * i, rows - 1);
+      from_[i] = matrix.at(coord);
     }
   }
 
@@ -46,7 +47,8 @@ class Lines {
     }
   }
 
-  __device__ __forceinline__ void get(uint32_t (&to)[kCount][Format::kPlanes][2], int step) const {
+  __device__ __forceinline__ void get(uint32_t (&to)[kCount][Format::kComponents][2],
+                                      int step) const {
     terms_[step].get(to);
   }
 
@@ -58,32 +60,33 @@ class Lines {
  private:
   const int64_t stride_;
   const char* from_[kCount];
-  Terms<Format, kCount> terms_[kSteps];  // each holds one step of all the rows
+  GlobalFragments<Format, kCount> terms_[kSteps];  // each holds one step of all the rows
 };
 
 // A step's operands, as one lane gives them to the tensor cores.
 template <typename Format, int kEights>
 struct Operands {
-  uint32_t a[Format::kPlanes][4], b[kEights][Format::kPlanes][2];
+  uint32_t a[Format::kComponents][4], b[kEights][Format::kComponents][2];
 };
 
 // A block's sums over at most one chunk, which its first warp holds.
 template <typename Format, int kEights>
-class Sums {
+class Accumulators {
   using Step = Operands<Format, kEights>;
   static constexpr int kPairs = sizeof(Step) / sizeof(uint2);
 
  public:
   using Shared = uint2[kSteps][kPairs][32];
 
-  __device__ __forceinline__ void take(Shared* slabs, int index, const Step& step) {
+  __device__ __forceinline__ void take(Shared* k_blocks, int index, const Step& step) {
     uint2 pairs[kPairs];
     memcpy(pairs, &step, sizeof step);
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) slabs[threadIdx.x / 32][index][i][threadIdx.x % 32] = pairs[i];
+    for (int i = 0; i < kPairs; ++i)
+      k_blocks[threadIdx.x / 32][index][i][threadIdx.x % 32] = pairs[i];
   }
 
-  __device__ __forceinline__ void add(Shared* slabs, int terms) {
+  __device__ __forceinline__ void add(Shared* k_blocks, int terms) {
     __syncthreads();
     if (threadIdx.x >= 32) return;
 #pragma unroll 4
@@ -91,42 +94,42 @@ class Sums {
       uint2 pairs[kPairs];
 #pragma unroll
       for (int i = 0; i < kPairs; ++i)
-        pairs[i] = slabs[index / kSteps][index % kSteps][i][threadIdx.x];
+        pairs[i] = k_blocks[index / kSteps][index % kSteps][i][threadIdx.x];
       const auto step = bit_cast<Step>(pairs);
 #pragma unroll
-      for (int i = 0; i < kEights; ++i) add_step<Format>(blocks_[i], step.a, step.b[i]);
+      for (int i = 0; i < kEights; ++i) mma_step<Format>(blocks_[i], step.a, step.b[i]);
     }
   }
 
-  __device__ __forceinline__ void write(const Epilogue& epilogue, const Place& tile) {
+  __device__ __forceinline__ void write(const DirectEpilogue& epilogue, const Coord& tile) {
     if (threadIdx.x >= 32) return;
     epilogue.finish<Format>(reinterpret_cast<float (&)[4 * kEights]>(blocks_), tile);
   }
 
  private:
-  Block<Format> blocks_[kEights] = {};
+  MmaAccumulators<Format> blocks_[kEights] = {};
 };
 
 template <typename Format, int kWidth, bool kPairedA, bool kPairedB>
 __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) char shared[];
-  const auto slabs =
-      reinterpret_cast<typename Sums<Format, kWidth / 8>::Shared*>(shared);  // by warp
+  const auto k_blocks =
+      reinterpret_cast<typename Accumulators<Format, kWidth / 8>::Shared*>(shared);  // by warp
   ptx::pdl_launch_dependents();
-  const Epilogue& epilogue = params.epilogue;
-  const int round = blockDim.x / 32 * kDepth, own = threadIdx.x / 32 * kDepth;
+  const DirectEpilogue& epilogue = params.epilogue;
+  const int round = blockDim.x / 32 * kBlockK, own = threadIdx.x / 32 * kBlockK;
   // `threadIdx.y` is 0. It keeps this off the uniform datapath, whose results take twice as long.
-  const Place tile = params.schedule[blockIdx.x + threadIdx.y];
+  const Coord tile = params.scheduler[blockIdx.x + threadIdx.y];
   uint32_t outer = tile.outer;
-  const int k = params.spans.take(outer) * params.span, lead = own + threadIdx.x % 4 * 2;
-  const int terms = min(params.k - k, params.span);
+  const int k = params.slices.take(outer) * params.slice, lead = own + threadIdx.x % 4 * 2;
+  const int terms = min(params.k - k, params.slice);
   Lines<Format, 2, kPairedA> a(params.a, {tile.row, k + lead, tile.inner, int(outer)}, epilogue.m);
   Lines<Format, kWidth / 8, kPairedB> b(params.b, {tile.column, k + lead, tile.inner, int(outer)},
                                         epilogue.n);
   int left = terms - lead;
   ptx::pdl_wait();
 
-  Sums<Format, kWidth / 8> sums;
+  Accumulators<Format, kWidth / 8> acc;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) a.load(step, left), b.load(step, left);
 #pragma unroll 1
@@ -136,29 +139,34 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
 #pragma unroll
     for (int step = 0; step < kSteps && done + own + 16 * step < terms; ++step) {
       Operands<Format, kWidth / 8> operands;
-      uint32_t rows[2][Format::kPlanes][2];
+      uint32_t rows[2][Format::kComponents][2];
       a.get(rows, step), b.get(operands.b, step);
       // The next round's, into the registers just freed.
       if (done + round < terms) a.load(step, left), b.load(step, left);
-      stack(operands.a, rows[0], rows[1]);
-      sums.take(slabs, step, operands);
+      make_a_fragment(operands.a, rows[0], rows[1]);
+      acc.take(k_blocks, step, operands);
     }
-    sums.add(slabs, min(terms - done, round));
+    acc.add(k_blocks, min(terms - done, round));
   }
-  sums.write(epilogue, tile);
+  acc.write(epilogue, tile);
 }
 
 template <typename Format, int kWidth>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
-  const Params planned{{settings, "a"},       {settings, "b"},    get("k"),          get("span"),
-                       Divider(get("spans")), Schedule(settings), Epilogue(settings)};
+  const Params planned{{settings, "a"},
+                       {settings, "b"},
+                       get("k"),
+                       get("span"),
+                       Divider(get("spans")),
+                       TileScheduler(settings),
+                       DirectEpilogue(settings)};
   void (*const kernels[2][2])(Params) = {
       {kernel<Format, kWidth, false, false>, kernel<Format, kWidth, false, true>},
       {kernel<Format, kWidth, true, false>, kernel<Format, kWidth, true, true>}};
-  const Launcher launch(kernels[planned.a.paired][planned.b.paired], planned.schedule.count,
+  const Launcher launch(kernels[planned.a.paired][planned.b.paired], planned.scheduler.count,
                         32 * get("warps"),
-                        get("warps") * sizeof(typename Sums<Format, kWidth / 8>::Shared));
+                        get("warps") * sizeof(typename Accumulators<Format, kWidth / 8>::Shared));
   return step_in_place(launch, planned);
 }
 

@@ -1,49 +1,51 @@
-// The matmul for K up to 32, where a product is all loads and stores.
+// small_k: the matmul for K up to 32, whose time goes into loads and stores. It reads its operands
+// in place, at any strides.
 //
-// Each warp works alone. It keeps a few columns of `b` in registers and
-// goes down its tile 16 rows at a time, while the next 16 are on their way.
+// Each warp has a tile of its own. It keeps that tile's columns of `b` in registers, and goes down
+// it 16 rows at a time with mma.sync, while the loads of the next 16 are in flight.
 #pragma once
 
 #include "../../ptx/pdl.cuh"
-#include "../common/block.cuh"
-#include "../common/epilogue.cuh"
+#include "../common/direct_epilogue.cuh"
+#include "../common/global_fragments.cuh"
 #include "../common/in_place.h"
-#include "../common/terms.cuh"
+#include "../common/tile_scheduler.cuh"
+#include "../common/warp_mma.cuh"
 
 namespace pmpp::gemm::small_k {
 namespace {
 
 constexpr int kWarps = 4;
-// Blocks on a multiprocessor: as many as leave a warp its registers.
-template <typename Format, int kWidth, int kSteps>
-constexpr int kResidents = [] {
-  const int size = kWidth * kSteps * (Format::kNarrow ? 1 : 2);
+// As many CTAs on an SM as leave each thread the registers that it needs.
+template <typename Format, int kTileN, int kSteps>
+constexpr int kCtasPerSm = [] {
+  const int size = kTileN * kSteps * (Format::kIs16Bit ? 1 : 2);
   return size <= 16 ? 8 : size <= 32 ? 6 : size <= 64 ? 4 : 3;
 }();
 
 struct Params {
-  Strided a, b;  // with K along their columns
+  TensorRef a, b;  // with K along their columns
   int k;
   bool swapped;
-  bool has_odd_rows;  // `out` is contiguous along rows that are not made of aligned pairs
-  Schedule schedule;  // of one warp's tiles
-  Epilogue epilogue;
+  bool has_odd_rows;        // `out` is contiguous along rows that are not made of aligned pairs
+  TileScheduler scheduler;  // each tile is one warp's
+  DirectEpilogue epilogue;
 };
 
 // `kCount` of a lane's rows of an operand, eight apart.
 template <typename Format, int kSteps, int kCount>
-struct Lines {
-  using Fragments = uint32_t[kCount][kSteps][Format::kPlanes][2];
-  Terms<Format, kSteps> terms[kCount];
+struct RowFragments {
+  using Fragments = uint32_t[kCount][kSteps][Format::kComponents][2];
+  GlobalFragments<Format, kSteps> loaded[kCount];
 
-  // `rows` remain from the one at `from` on, and `left` terms in each.
-  __device__ __forceinline__ void load(const Strided& matrix, const char* from, int rows,
+  // `rows` rows remain from the one at `from` on, and `left` elements of K in each.
+  __device__ __forceinline__ void load(const TensorRef& matrix, const char* from, int rows,
                                        int left) {
     const auto load_all = [&](auto paired) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        terms[i].template load<decltype(paired)::value>(from + 8 * i * matrix.row, matrix.column,
-                                                        8 * i < rows ? left : 0);
+        loaded[i].template load<decltype(paired)::value>(from + 8 * i * matrix.row, matrix.column,
+                                                         8 * i < rows ? left : 0);
       }
     };
     matrix.paired ? load_all(std::true_type{}) : load_all(std::false_type{});
@@ -51,105 +53,107 @@ struct Lines {
 
   __device__ __forceinline__ void get(Fragments& to) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) terms[i].get(to[i]);
+    for (int i = 0; i < kCount; ++i) loaded[i].get(to[i]);
   }
 };
 
-// Where pairs cannot be stored, a fragment's own order would write each sector in several scraps.
-// This turns it through shared memory, so that neighbouring lanes write neighbouring elements.
-template <typename Format, int kWidth>
-__device__ __forceinline__ void store_along_rows(const Epilogue& epilogue,
-                                                 const float (&values)[kWidth / 2], Place corner) {
-  __shared__ __align__(8) float tiles[kWarps][16][kWidth + 8];  // padded against bank conflicts
+// Where pairs cannot be stored, a fragment's own layout would write each sector in several partial
+// stores. This transposes it through shared memory, so that neighbouring lanes write neighbouring
+// elements.
+template <typename Format, int kTileN>
+__device__ __forceinline__ void store_along_rows(const DirectEpilogue& epilogue,
+                                                 const float (&values)[kTileN / 2], Coord origin) {
+  __shared__ __align__(8) float tiles[kWarps][16][kTileN + 8];  // padded against bank conflicts
   auto& tile = tiles[threadIdx.x / 32];
-  const int lane = threadIdx.x % 32, row = lane / kWidth, column = lane % kWidth;
+  const int lane = threadIdx.x % 32, row = lane / kTileN, column = lane % kTileN;
 #pragma unroll
-  for (int i = 0; i < kWidth / 2; i += 2) {
+  for (int i = 0; i < kTileN / 2; i += 2) {
     float* const pair = &tile[lane / 4 + i % 4 * 4][i / 4 * 8 + lane % 4 * 2];
     *reinterpret_cast<float2*>(pair) = {values[i], values[i + 1]};
   }
   __syncwarp();
-  corner.row += row, corner.column += column;
-  const int rows = corner.column < epilogue.n ? epilogue.m - corner.row : 0;
-  char* to = epilogue.out.at(corner);
+  origin.row += row, origin.column += column;
+  const int rows = origin.column < epilogue.n ? epilogue.m - origin.row : 0;
+  char* to = epilogue.out.at(origin);
 #pragma unroll
-  for (int i = 0; i < 16; i += 32 / kWidth, to += 32 / kWidth * epilogue.out.row) {
+  for (int i = 0; i < 16; i += 32 / kTileN, to += 32 / kTileN * epilogue.out.row) {
     const float value[] = {tile[row + i][column]};
     if (i < rows) epilogue.store_run<Format>(value, to, 1);
   }
   __syncwarp();
 }
 
-template <typename Format, int kWidth, int kSteps>
-__global__ void __launch_bounds__(32 * kWarps, kResidents<Format, kWidth, kSteps>)
+template <typename Format, int kTileN, int kSteps>
+__global__ void __launch_bounds__(32 * kWarps, kCtasPerSm<Format, kTileN, kSteps>)
     kernel(const __grid_constant__ Params params) {
-  using Rows = Lines<Format, kSteps, 2>;
-  using Columns = Lines<Format, kSteps, kWidth / 8>;
-  const Epilogue& epilogue = params.epilogue;
-  const uint32_t item = blockIdx.x * kWarps + threadIdx.x / 32;
-  Place corner = params.schedule[item];
+  using Rows = RowFragments<Format, kSteps, 2>;
+  using Columns = RowFragments<Format, kSteps, kTileN / 8>;
+  const DirectEpilogue& epilogue = params.epilogue;
+  const uint32_t work = blockIdx.x * kWarps + threadIdx.x / 32;
+  Coord origin = params.scheduler[work];
   const int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2, left = params.k - pair;
-  const int end = min(corner.row + params.schedule.height, epilogue.m);
-  const char* a = params.a.at({corner.row + line, pair, corner.inner, corner.outer});
-  const char* b = params.b.at({corner.column + line, pair, corner.inner, corner.outer});
+  const int end = min(origin.row + params.scheduler.tile_m, epilogue.m);
+  const char* a = params.a.at({origin.row + line, pair, origin.inner, origin.outer});
+  const char* b = params.b.at({origin.column + line, pair, origin.inner, origin.outer});
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  if (item >= params.schedule.count) return;
+  if (work >= params.scheduler.count) return;
 
   Rows rows;
   Columns columns;
-  columns.load(params.b, b, epilogue.n - corner.column - line, left);
-  rows.load(params.a, a, end - corner.row - line, left);
+  columns.load(params.b, b, epilogue.n - origin.column - line, left);
+  rows.load(params.a, a, end - origin.row - line, left);
   typename Columns::Fragments y;
   columns.get(y);
 #pragma unroll 1
-  for (; corner.row < end; corner.row += 16) {
+  for (; origin.row < end; origin.row += 16) {
     typename Rows::Fragments x;
     rows.get(x);
     a += 16 * params.a.row;
-    if (corner.row + 16 < end) rows.load(params.a, a, end - corner.row - 16 - line, left);
-    Block<Format> blocks[kWidth / 8] = {};
+    if (origin.row + 16 < end) rows.load(params.a, a, end - origin.row - 16 - line, left);
+    MmaAccumulators<Format> mma_acc[kTileN / 8] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      uint32_t both[Format::kPlanes][4];
-      stack(both, x[0][step], x[1][step]);
+      uint32_t a_fragment[Format::kComponents][4];
+      make_a_fragment(a_fragment, x[0][step], x[1][step]);
 #pragma unroll
-      for (int i = 0; i < kWidth / 8; ++i) {
-        !Format::kNarrow&& params.swapped ? add_step<Format, true>(blocks[i], both, y[i][step])
-                                          : add_step<Format>(blocks[i], both, y[i][step]);
+      for (int i = 0; i < kTileN / 8; ++i) {
+        const bool swapped = !Format::kIs16Bit && params.swapped;
+        swapped ? mma_step<Format, true>(mma_acc[i], a_fragment, y[i][step])
+                : mma_step<Format>(mma_acc[i], a_fragment, y[i][step]);
       }
     }
-    float sums[kWidth / 2];
+    float acc[kTileN / 2];
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      if constexpr (Format::kNarrow) {
-        sums[i] = blocks[i / 4][0][i % 4];
+    for (int i = 0; i < kTileN / 2; ++i) {
+      if constexpr (Format::kIs16Bit) {
+        acc[i] = mma_acc[i / 4][0][i % 4];
       } else {
         float total = 0.f, carry = 0.f;
-        add_parts(total, carry, blocks[i / 4], i % 4);
-        sums[i] = Format::settled(total, carry);
+        add_products(total, carry, mma_acc[i / 4], i % 4);
+        acc[i] = Format::finished_sum(total, carry);
       }
     }
-    epilogue.finish<Format>(sums, corner, [&] {
-      if constexpr (kWidth > 8) {
-        if (params.has_odd_rows) return store_along_rows<Format, kWidth>(epilogue, sums, corner);
+    epilogue.finish<Format>(acc, origin, [&] {
+      if constexpr (kTileN > 8) {
+        if (params.has_odd_rows) return store_along_rows<Format, kTileN>(epilogue, acc, origin);
       }
-      epilogue.store<Format>(sums, corner);
+      epilogue.store<Format>(acc, origin);
     });
   }
 }
 
-template <typename Format, int kWidth>
+template <typename Format, int kTileN>
 Step prepare(const Settings& settings) {
   const Params planned{{settings, "a"},
                        {settings, "b"},
                        static_cast<int>(settings.integer("k")),
                        settings.integer("swapped") != 0,
                        settings.integer("has_odd_rows") != 0,
-                       Schedule(settings),
-                       Epilogue(settings)};
-  const Launcher launch(planned.k <= 16 ? kernel<Format, kWidth, 1> : kernel<Format, kWidth, 2>,
-                        (planned.schedule.count + kWarps - 1) / kWarps, 32 * kWarps);
+                       TileScheduler(settings),
+                       DirectEpilogue(settings)};
+  const Launcher launch(planned.k <= 16 ? kernel<Format, kTileN, 1> : kernel<Format, kTileN, 2>,
+                        (planned.scheduler.count + kWarps - 1) / kWarps, 32 * kWarps);
   return step_in_place(launch, planned);
 }
 

@@ -46,7 +46,7 @@ class _Steps:
         sizes = (*outer, shape[3])
         copy = self.reserve(math.prod(sizes) * dtype.itemsize)
         settings: Settings = {"sizes": sizes, "strides": tensor[:4]}
-        self.steps.append(Step(f"attention_pack_{dtype.itemsize}", [Buffer(name), copy], settings))
+        self.steps.append(Step(f"attention_copy_{dtype.itemsize}", [Buffer(name), copy], settings))
         pairs = zip(contiguous_strides(sizes), tensor[:3], strict=False)
         dense = [new if old else 0 for new, old in pairs]
         return copy, Matrices(dense[0], dense[1], dense[2], 1, True)
@@ -97,7 +97,7 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
     buffers = [*results, *inputs.values(), extents]
     steps.steps.append(Step(f"attention_{_name(problem.dtype)}_{width}", buffers, settings))
     if parts > 1:
-        steps.steps.append(Step(f"attention_merge_{_name(problem.dtype)}", results, output))
+        steps.steps.append(Step(f"attention_combine_{_name(problem.dtype)}", results, output))
     return Plan(steps.steps, steps.scratch)
 
 

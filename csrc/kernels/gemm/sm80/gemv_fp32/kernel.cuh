@@ -1,58 +1,62 @@
-// The sliver kernel: a block for each tile, of some worker warps and then the adders.
+// gemv_fp32: the bf16x3 matmul of an fp32 matrix by a few columns, or by as few rows as its
+// transpose. It reads both operands in place, at any strides.
+//
+// A CTA takes one tile over one split-K slice, in rounds. In each round every worker warp loads its
+// own k_blocks with cp.async, splits them and multiplies them with mma.sync. The warps after the
+// workers are reducers, with one thread for each element of the tile. They add the products of the
+// round before in K's order.
 #pragma once
 
 #include "../../common/in_place.h"
-#include "adder.cuh"
+#include "reducer.cuh"
 #include "worker.cuh"
 
 namespace pmpp::gemm::gemv_fp32 {
 
-// No block is this large. It leaves a thread 96 registers, so that several blocks fit together.
-constexpr int kResidentThreads = 640;
+// A launch bound that no CTA reaches. It caps a thread at 96 registers, so that several CTAs fit on
+// an SM.
+constexpr int kLaunchBound = 640;
 
 template <typename Shape>
-__global__ void __launch_bounds__(kResidentThreads, 1)
-    kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kLaunchBound, 1) kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) char memory[];
   ptx::pdl_launch_dependents();
-  const Item item(params, Shape::kHeight);
+  const Work work(params, Shape::kTileM);
   const uint32_t shared = __cvta_generic_to_shared(memory);
-  const uint32_t parts = shared + params.workers * params.worker_bytes;
+  const uint32_t products = shared + params.workers * params.worker_bytes;
   if (__builtin_expect(threadIdx.x < 32 * params.workers, true)) {
-    work<Shape>(params, item, shared, parts);
+    run_worker<Shape>(params, work, shared, products);
   } else {
-    add_up<Shape>(params, item, parts);
+    run_reducer<Shape>(params, work, products);
   }
 }
 
-template <int kHeight, int kRun, bool kTransposed>
+template <int kTileM, int kRun, bool kTransposed>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const auto batch = settings.integers("batch");
-  const int workers = get("workers"), width = get("width"), lines = width * kLines / kHeight;
+  const int workers = get("workers"), tile_n = get("width"), lines = tile_n * kLines / kTileM;
   const int stage_bytes = kLines * kRowBytes + lines * kColumnBytes;
-  const int across = (get("n") - 1) / width + 1, down = (get("m") - 1) / kHeight + 1;
-  const Strided b(settings, "b");
+  const int tiles_n = (get("n") - 1) / tile_n + 1, tiles_m = (get("m") - 1) / kTileM + 1;
+  const TensorRef b(settings, "b");
   const Params planned{{settings, "a"},
                        b,
-                       get("k"),
-                       get("span"),
-                       width,
+                       SplitK(settings),
+                       tile_n,
                        workers,
-                       get("chunk") / kDepth,
+                       get("chunk") / kBlockK,
                        stage_bytes,
-                       2 * stage_bytes + lines * kPlanesBytes,
-                       workers * kLines * width * int{sizeof(Parts)},
-                       Sweep(b, width, kLines / kHeight),
-                       Divider(across),
-                       Divider(down),
+                       2 * stage_bytes + lines * kSplitLineBytes,
+                       workers * kLines * tile_n * int{sizeof(Products)},
+                       LoadPattern(b, tile_n, kLines / kTileM),
+                       Divider(tiles_n),
+                       Divider(tiles_m),
                        Divider(batch[0]),
-                       Divider(get("spans")),
-                       Epilogue(settings)};
-  const Launcher launch(get("swapped") ? kernel<Shape<kHeight, kRun, kTransposed, true>>
-                                       : kernel<Shape<kHeight, kRun, kTransposed, false>>,
-                        across * down * batch[0] * batch[1],
-                        32 * (workers + (width * kHeight + 31) / 32),
+                       DirectEpilogue(settings)};
+  const Launcher launch(get("swapped") ? kernel<Shape<kTileM, kRun, kTransposed, true>>
+                                       : kernel<Shape<kTileM, kRun, kTransposed, false>>,
+                        tiles_n * tiles_m * batch[0] * batch[1],
+                        32 * (workers + (tile_n * kTileM + 31) / 32),
                         workers * planned.worker_bytes + 2 * planned.round_bytes);
   return step_in_place(launch, planned);
 }

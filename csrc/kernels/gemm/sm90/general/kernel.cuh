@@ -1,4 +1,10 @@
-// The Hopper matmul: persistent blocks of one or two consumer warpgroups and two producer warps.
+// sm90_general: Hopper's matmul for any layout, out = activation(a b + bias) + residual, in fp16,
+// bf16, TF32 or the bf16x3 split.
+//
+// CTAs are persistent, and may form clusters that multicast their operands. The first one or two
+// warpgroups are consumers, which multiply with wgmma and store the tile. Two consumers either
+// halve each tile or take whole tiles in turn (ping-pong). Two producer warps follow, which load a
+// and b through TMA.
 #pragma once
 
 #include "consumer.cuh"
@@ -12,34 +18,32 @@ constexpr int kConsumerRegisters = 240, kProducerRegisters = 24;
 
 template <typename Shape>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Params params) {
-  // Swizzles repeat every 1024 bytes of the address.
-  extern __shared__ __align__(1024) char shared[];
-  // The shuffle tells the compiler that roles are uniform across a warp.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), producer = warp - 4 * params.consumers;
-  const Ring ring{params, static_cast<uint32_t>(__cvta_generic_to_shared(shared))};
+  extern __shared__ __align__(sm90::kSwizzleAlignment) char shared[];
+  const int warp = sm90::warp_index(), producer = warp - 4 * params.consumers;
+  const sm90::Pipeline pipeline = params.pipeline(__cvta_generic_to_shared(shared));
 
-  // Each role sets itself up before the block meets, so that their cache misses overlap.
+  // Each role sets itself up before the CTA synchronizes, so that their cache misses overlap.
   if (__builtin_expect(producer >= 0, true)) {
-    if constexpr (Shape::kTakesRegisters) ptx::give_registers<kProducerRegisters>();
-    if (producer >= 2) return meet(params);
+    if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_dec<kProducerRegisters>();
+    if (producer >= 2) return sync_and_launch_dependents(params);
     if (ptx::elect_one()) ptx::prefetch_tensor_map(params.maps[producer]);
-    Producer<Shape>(params, producer).run(ring);
+    Producer<Shape>(params, producer).run(pipeline);
   } else {
     const int readers = (4 * params.consumers >> params.ping_pong) * params.cluster_size;
-    ring.initialize(warp, 2, readers);
+    pipeline.init(warp, 4 * params.consumers, 2, readers);
     if (warp == 1 && params.store <= Store::kTransposed && ptx::elect_one()) {
       ptx::prefetch_tensor_map(params.maps[2]);
     }
-    meet(params);
-    if constexpr (Shape::kTakesRegisters) ptx::take_registers<kConsumerRegisters>();
-    Consumer<Shape>(params, ring, shared, warp).run();
+    sync_and_launch_dependents(params);
+    if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    Consumer<Shape>(params, pipeline, shared, warp).run();
   }
 }
 
 template <typename Shape>
 Step prepare_shape(const Settings& settings) {
-  // Registers are traded by whole warpgroups.
-  return prepare(settings, kernel<Shape>, Shape::kTakesRegisters ? kWarpgroup : 64);
+  // setmaxnreg acts on whole warpgroups, so it needs a full one of producers.
+  return prepare(settings, kernel<Shape>, Shape::kUsesSetmaxnreg ? kWarpgroup : 64);
 }
 
 }  // namespace pmpp::gemm::sm90_general

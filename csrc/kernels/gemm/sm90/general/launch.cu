@@ -1,21 +1,21 @@
-// The host side of the Hopper matmul: from a plan's settings to parameters and tensor maps.
+// The host side of sm90_general: from a plan's settings to parameters and tensor maps.
 #include <array>
 
+#include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
-#include "../../common/tensor_layout.h"
 #include "launch.cuh"
 
 namespace pmpp::gemm::sm90_general {
 namespace {
 
-Feed read_feed(const Settings& settings, const std::string& operand) {
+TmaLoad read_load(const Settings& settings, const std::string& operand) {
   const auto get = [&](const char* name) -> int { return settings.integer(operand + "_" + name); };
-  const auto move = [&](const char* name) {
+  const auto step = [&](const char* name) {
     const auto by = settings.integers(operand + "_" + name);
-    return Move{int(by.at(0)), int(by.at(1)), int(by.at(2)), int(by.at(3))};
+    return BoxStep{int(by.at(0)), int(by.at(1)), int(by.at(2)), int(by.at(3))};
   };
   return {get("transposed"), get("offset"),  get("bytes"),     get("chunk_shift"),
-          get("boxes"),      get("sharers"), move("next_box"), move("next_share"),
+          get("boxes"),      get("sharers"), step("next_box"), step("next_share"),
           get("inner"),      get("outer")};
 }
 
@@ -27,8 +27,8 @@ Skew read_skew(const Settings& settings, const char* name) {
 Params read_params(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   return {{},
-          {read_feed(settings, "a"), read_feed(settings, "b")},
-          Schedule(settings),
+          {read_load(settings, "a"), read_load(settings, "b")},
+          TileScheduler(settings),
           get("cluster_rows"),
           get("cluster_size"),
           get("tile_rows"),
@@ -48,7 +48,7 @@ Params read_params(const Settings& settings) {
           get("k"),
           read_skew(settings, "a_skew"),
           read_skew(settings, "out_skew"),
-          Epilogue(settings),
+          DirectEpilogue(settings),
           static_cast<Activation>(get("second")),
           0};
 }
@@ -57,18 +57,20 @@ Params read_params(const Settings& settings) {
 
 Step prepare(const Settings& settings, void (*kernel)(Params), int producer_threads) {
   const Params planned = read_params(settings);
-  const std::array<TensorLayout, 3> layouts = {
-      {{settings, "a_map"}, {settings, "b_map"}, {settings, "out_map"}}};
+  const auto encoder = [&](const char* name) {
+    return sm90::TensorMapEncoder(settings.integers(name));
+  };
+  const std::array encoders = {encoder("a_map"), encoder("b_map"), encoder("out_map")};
   Launcher launch(kernel, settings.integer("blocks"),
                   planned.consumers * kWarpgroup + producer_threads,
                   settings.integer("shared_bytes"), planned.cluster_size);
   launch.limit_to_resident_clusters();
   return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();
-    for (int i = 0; i < 3; ++i) layouts[i].encode(params.maps[i], call.buffers[i]);
+    for (int i = 0; i < 3; ++i) encoders[i].encode(params.maps[i], call.buffers[i]);
     params.epilogue.bind(call.buffers + 2);
     if (params.second != Activation::kNone) {
-      layouts[2].encode(params.maps[3], call.buffers[5]);
+      encoders[2].encode(params.maps[3], call.buffers[5]);
       params.second_offset = static_cast<char*>(call.buffers[5]) - params.epilogue.out.data;
     }
     launch(&params, call);

@@ -1,3 +1,4 @@
+// The host side of sm90_general, which all variants share.
 #pragma once
 
 #include "params.cuh"

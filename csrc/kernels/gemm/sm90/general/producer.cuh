@@ -1,10 +1,17 @@
-// The producer: one thread for each operand keeps the ring filled through TMA.
+// A producer: one thread that loads one operand's part of each stage through TMA.
 #pragma once
 
+#include "../../../ptx/pdl.cuh"
 #include "../../../ptx/tma.cuh"
-#include "pipeline.cuh"
+#include "tile_scheduler.cuh"
 
 namespace pmpp::gemm::sm90_general {
+
+// Every warp calls this once, and may then use the pipeline.
+__device__ __forceinline__ void sync_and_launch_dependents(const Params& params) {
+  sm90::sync_after_init(params.cluster_size > 1);
+  ptx::pdl_launch_dependents();
+}
 
 template <typename Shape>
 class Producer {
@@ -13,93 +20,89 @@ class Producer {
   __device__ __forceinline__ Producer(const Params& params, int operand)
       : params_(params),
         map_(params.maps[operand]),
-        feed_(params.feeds[operand]),
-        walk_(params),
+        load_(params.loads[operand]),
+        scheduler_(params),
         is_b_(operand) {
-    // Blocks in one row of the cluster share a, and those in one column share b.
-    share_ = is_b_ ? walk_.down : walk_.across;
-    const int first = is_b_ ? walk_.across * params.cluster_rows : walk_.down;
+    // CTAs in one row of the cluster share a, and those in one column share b.
+    share_ = is_b_ ? scheduler_.cluster_m : scheduler_.cluster_n;
+    const int first = is_b_ ? scheduler_.cluster_n * params.cluster_rows : scheduler_.cluster_m;
 #pragma unroll 1
-    for (int i = 0; i < feed_.sharers; ++i) {
-      receivers_ |= 1 << (first + i * (is_b_ ? 1 : params.cluster_rows));
+    for (int i = 0; i < load_.sharers; ++i) {
+      multicast_mask_ |= 1 << (first + i * (is_b_ ? 1 : params.cluster_rows));
     }
   }
 
   // Called by a whole warp.
-  __device__ __forceinline__ void run(Ring ring) const {
+  __device__ __forceinline__ void run(sm90::Pipeline pipeline) const {
     int step, end;
-    Place tile = locate(walk_.first, step, end);
+    Coord tile = locate(scheduler_.first, step, end);
     if (ptx::elect_one()) {
 #pragma unroll 1
       for (int i = 0; i < params_.prefetch; ++i) {
         for_each_box(tile, step + i,
-                     [&](int, ptx::Corner at) { ptx::tma_prefetch_to_l2(map_, at); });
+                     [&](int, ptx::TmaCoord at) { ptx::tma_prefetch_to_l2(map_, at); });
       }
     }
-    meet(params_);
+    sync_and_launch_dependents(params_);
     if (!ptx::elect_one()) return;
     ptx::pdl_wait();
 
-    for (uint32_t item = walk_.first;;) {
+    for (uint32_t work = scheduler_.first;;) {
 #pragma unroll 1
-      for (; step < end; ++step, ring.advance()) {
-        ring.wait_until_empty();
-        ptx::barrier_expect(ring.full(), feed_.bytes);
-        for_each_box(tile, step, [&](int offset, ptx::Corner at) {
-          if (feed_.sharers > 1) {
-            ptx::tma_multicast(ring.data() + offset, map_, at, ring.full(), receivers_);
+      for (; step < end; ++step, pipeline.advance()) {
+        pipeline.producer_acquire();
+        ptx::mbarrier_expect_tx(pipeline.full(), load_.bytes);
+        for_each_box(tile, step, [&](int offset, ptx::TmaCoord at) {
+          if (load_.sharers > 1) {
+            ptx::tma_multicast(pipeline.buffer() + offset, map_, at, pipeline.full(),
+                               multicast_mask_);
           } else {
-            ptx::tma_load(ring.data() + offset, map_, at, ring.full());
+            ptx::tma_load(pipeline.buffer() + offset, map_, at, pipeline.full());
           }
         });
       }
-      if ((item += walk_.stride) >= params_.schedule.count) break;
-      tile = locate(item, step, end);
+      if ((work += scheduler_.stride) >= params_.scheduler.count) break;
+      tile = locate(work, step, end);
     }
 
-    // The block must outlive the last arrival that another block makes on its barriers.
-    if (params_.cluster_size == 1) return;
-#pragma unroll 1
-    for (int i = 0; i < params_.stages; ++i, ring.advance()) ring.wait_until_empty();
+    if (params_.cluster_size > 1) pipeline.producer_tail();
   }
 
  private:
-  // The corner of a tile in the operands, and the stages of K from `step` to `end` that it sums.
-  __device__ __forceinline__ Place locate(uint32_t item, int& step, int& end) const {
-    Place tile = walk_.tile<Shape>(params_, item);
-    const Span span(params_, tile);
-    tile.outer = span.outer, step = span.first, end = span.first + span.steps;
+  // A tile's origin in the operands. Its stages of K run from `step` to `end`.
+  __device__ __forceinline__ Coord locate(uint32_t work, int& step, int& end) const {
+    Coord tile = scheduler_.tile<Shape>(params_, work);
+    const KSlice slice(params_, tile);
+    tile.outer = slice.outer, step = slice.first, end = slice.first + slice.steps;
     return tile;
   }
 
-  // Calls `copy(offset in the stage, corner)` for this block's share of one stage.
+  // Calls `copy(offset in the stage, coordinates)` for each box of this CTA's share of a stage.
   template <typename Copy>
-  __device__ __forceinline__ void for_each_box(const Place& tile, int step, Copy copy) const {
+  __device__ __forceinline__ void for_each_box(const Coord& tile, int step, Copy copy) const {
     const int row = is_b_ ? tile.column : tile.row;
-    const int k = step * Shape::kStageDepth;
-    const Move &share = feed_.next_share, &next = feed_.next_box;
-    ptx::Corner at = {feed_.transposed ? row : k,
-                      (feed_.transposed ? k : row) + share_ * share.slow, share_ * share.chunk,
-                      tile.inner * feed_.inner, tile.outer * feed_.outer};
-    if (feed_.chunk_shift) at.chunk += at.fast >> feed_.chunk_shift, at.fast = 0;
-    if (Shape::kShifts && !is_b_)
-      at.fast += params_.a_skew.start(tile.inner) & ~params_.a_skew.mask;
-    int offset = feed_.offset + share_ * share.bytes;
+    const int k = step * Shape::kStageK;
+    const BoxStep &share = load_.next_share, &next = load_.next_box;
+    ptx::TmaCoord at = {load_.transposed ? row : k, (load_.transposed ? k : row) + share_ * share.y,
+                        share_ * share.z, tile.inner * load_.inner, tile.outer * load_.outer};
+    if (load_.panel_shift) at.z += at.x >> load_.panel_shift, at.x = 0;
+    if (Shape::kShifts && !is_b_) at.x += params_.a_skew.start(tile.inner) & ~params_.a_skew.mask;
+    int offset = load_.offset + share_ * share.bytes;
     copy(offset, at);
 #pragma unroll 1
-    for (int box = 1; box < feed_.boxes; ++box) {
-      offset += next.bytes, at.fast += next.fast, at.chunk += next.chunk;
+    for (int box = 1; box < load_.boxes; ++box) {
+      offset += next.bytes, at.x += next.x, at.z += next.z;
       copy(offset, at);
     }
   }
 
   const Params& params_;
   const CUtensorMap& map_;
-  const Feed feed_;
-  const Walk walk_;
+  const TmaLoad load_;
+  const ClusterScheduler scheduler_;
   const bool is_b_;
   int share_;
-  uint16_t receivers_ = 0;
+  uint16_t multicast_mask_ = 0;
 };
 
 }  // namespace pmpp::gemm::sm90_general

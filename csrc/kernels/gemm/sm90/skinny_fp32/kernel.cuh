@@ -1,53 +1,65 @@
-// The narrow kernel: persistent blocks of several consumer warpgroups, a producer and cutters.
+// sm90_skinny_fp32: Hopper's bf16x3 matmul of a large fp32 operand by a small one, of a few rows or
+// columns. The large operand is read once, as it is, and split in registers. The small one is split
+// by a packing pass or, if it is very small, in this kernel.
+//
+// CTAs are persistent. Three or four consumer warpgroups take the k_blocks in turn, multiply them
+// with wgmma, and add their products in K's order. In the last warpgroup, one warp loads through
+// TMA and three are converters, which split the small operand.
 #pragma once
 
 #include "../../../ptx/pdl.cuh"
 #include "../../../ptx/tma.cuh"
+#include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
-#include "../../common/tensor_layout.h"
 #include "consumer.cuh"
-#include "cutter.cuh"
+#include "converter.cuh"
 
 namespace pmpp::gemm::sm90_skinny_fp32 {
 
+// 3 × 152 + 56 registers for each of 128 threads fill the register file.
+constexpr int kConsumerRegisters = 152, kProducerRegisters = 56;
+
 template <typename Shape>
-__device__ __forceinline__ void produce(const Params& params, Ring<Shape> ring) {
+__device__ __forceinline__ void run_producer(const Params& params, sm90::Pipeline pipeline) {
 #pragma unroll 1
-  for (uint32_t at = blockIdx.x; at < params.schedule.count; at += gridDim.x) {
-    const Item item(params, at);
-    const auto corner = [&](int map, int fast, int slow, int plane) {
+  for (uint32_t at = blockIdx.x; at < params.scheduler.count; at += gridDim.x) {
+    const Work work(params, at);
+    const auto coord = [&](int map, int x, int y, int component) {
       const int* const has = params.has_batch[map];
-      return ptx::Corner{fast, slow, plane, item.tile.inner * has[0], item.outer * has[1]};
+      return ptx::TmaCoord{x, y, component, work.tile.inner * has[0], work.outer * has[1]};
     };
 #pragma unroll 1
-    for (int stage = 0; stage < item.stages; ++stage, ring.advance(1)) {
-      const uint32_t to = ring.shared + ring.offset();
-      // The map counts halves of a value, since a map of fp32 would round to TF32.
-      const auto load_wide = [&](int offset, int fast, int slow) {
-        const ptx::Corner first = corner(0, 2 * fast, slow, 0);
-        params.evicts_first ? ptx::tma_load_once(to + offset, params.wide, first, ring.full())
-                            : ptx::tma_load(to + offset, params.wide, first, ring.full());
+    for (int stage = 0; stage < work.stages; ++stage, pipeline.advance()) {
+      const uint32_t to = pipeline.buffer();
+      // The map counts 16-bit halves, since TMA would round fp32 to TF32.
+      const auto load_large = [&](int offset, int x, int y) {
+        const ptx::TmaCoord first = coord(0, 2 * x, y, 0);
+        params.evicts_first
+            ? ptx::tma_load_evict_first(to + offset, params.large, first, pipeline.full())
+            : ptx::tma_load(to + offset, params.large, first, pipeline.full());
       };
-      ptx::barrier_wait(ring.empty(), ring.lap ^ 1);
-      ptx::barrier_expect(ring.full(), params.uncut.present ? 2 * kBoxBytes : Shape::kStageBytes);
+      pipeline.producer_acquire();
+      ptx::mbarrier_expect_tx(pipeline.full(),
+                              params.unsplit.present ? 2 * kBoxBytes : Shape::kStageBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int term = item.term(params, stage, half * params.halved);
-        const int row = item.tile.row + half * kHeight / 2 * !params.halved;
+        const int k = work.k_of(params, stage, half * params.halved);
+        const int row = work.tile.row + half * kTileM / 2 * !params.halved;
         if constexpr (Shape::kTransposed) {
-          load_wide(half * kBoxBytes, row, term);
+          load_large(half * kBoxBytes, row, k);
         } else {
-          load_wide(half * kBoxBytes / 2, term, row);
-          load_wide(half * kBoxBytes / 2 + kBoxBytes, term + kDepth / 2, row);
+          load_large(half * kBoxBytes / 2, k, row);
+          load_large(half * kBoxBytes / 2 + kBoxBytes, k + kBlockK / 2, row);
         }
       }
-      if (params.uncut.present) continue;
-      // One box takes all the planes of a whole tile, or one plane of one slab of a halved one.
+      if (params.unsplit.present) continue;
+      // One box takes all the components of a whole tile, or one component of one k_block of a
+      // halved one.
 #pragma unroll 1
-      for (int box = 0; box < (params.halved ? 2 * Format::kPlanes : 1); ++box) {
-        const int term = item.term(params, stage, box % 2);
-        ptx::tma_load(to + 2 * kBoxBytes + box * Shape::kPlaneBytes / 2, params.planes,
-                      corner(1, term, item.tile.column, box / 2), ring.full());
+      for (int box = 0; box < (params.halved ? 2 * Format::kComponents : 1); ++box) {
+        const int k = work.k_of(params, stage, box % 2);
+        ptx::tma_load(to + 2 * kBoxBytes + box * Shape::kComponentBytes / 2, params.small,
+                      coord(1, k, work.tile.column, box / 2), pipeline.full());
       }
     }
   }
@@ -56,65 +68,63 @@ __device__ __forceinline__ void produce(const Params& params, Ring<Shape> ring) 
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     kernel(const __grid_constant__ Params params) {
-  // Swizzles repeat every 1024 bytes of the address.
-  extern __shared__ __align__(1024) char shared[];
-  const uint32_t base = __cvta_generic_to_shared(shared);
-  // The shuffle tells the compiler that roles are uniform across a warp.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp < Shape::kStages && ptx::elect_one()) {
-    const Ring<Shape> mine{base, warp};
-    ptx::barrier_init(mine.full(), params.uncut.present ? 1 + 32 : 1);
-    ptx::barrier_init(mine.empty(), kWarpgroup / 32);
-    if (mine.stage < 2 * Shape::kConsumers) {
-      ptx::barrier_init(mine.turn(mine.stage), kWarpgroup >> params.halved);
+  extern __shared__ __align__(sm90::kSwizzleAlignment) char shared[];
+  const int warp = sm90::warp_index();
+  const sm90::Pipeline pipeline = Shape::pipeline(shared, 0);
+  if (warp < Shape::kStages) {
+    if (warp < 2 * Shape::kConsumers && ptx::elect_one()) {
+      ptx::mbarrier_init(Shape::turn(pipeline, warp), kWarpgroup >> params.halved);
     }
-    ptx::publish_barriers();
+    // The producer fills a stage, and with it every lane of one converter.
+    pipeline.init(warp, Shape::kStages, params.unsplit.present ? 1 + 32 : 1, kWarpgroup / 32);
   } else if (threadIdx.x == Shape::kThreads - 1) {
-    ptx::prefetch_tensor_map(params.wide);
-    if (!params.uncut.present) ptx::prefetch_tensor_map(params.planes);
+    ptx::prefetch_tensor_map(params.large);
+    if (!params.unsplit.present) ptx::prefetch_tensor_map(params.small);
   }
   __syncthreads();
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
   if (warp < 4 * Shape::kConsumers) {
+    if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_inc<kConsumerRegisters>();
     Consumer<Shape>(params, shared, warp / 4).run();
-  } else if (warp % 4 < kCutters) {
-    if (params.uncut.present) cut<Shape>(params, shared, warp % 4);
-  } else if (ptx::elect_one()) {
-    produce(params, Ring<Shape>{base});
+  } else {
+    if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_dec<kProducerRegisters>();
+    if (warp % 4 < kConverters) {
+      if (params.unsplit.present) run_converter<Shape>(params, shared, warp % 4);
+    } else if (ptx::elect_one()) {
+      run_producer<Shape>(params, pipeline);
+    }
   }
 }
 
-// The buffers are the wide operand, the short one or its planes, out, bias and residual.
-template <int kWidth>
+// The buffers are the large operand, the small one or its components, out, bias and residual.
+template <int kTileN>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const auto has = settings.integers("has_batch");
   const Params planned{{},
                        {},
-                       get("k"),
-                       get("span"),
+                       SplitK(settings),
                        get("halved"),
                        get("evicts_first"),
-                       get("chunk") / kDepth,
+                       get("chunk") / kBlockK,
                        {{has.at(0) != 0, has.at(1) != 0}, {has.at(2) != 0, has.at(3) != 0}},
-                       Divider(get("spans")),
-                       Schedule(settings),
-                       Epilogue(settings),
+                       TileScheduler(settings),
+                       DirectEpilogue(settings),
                        {settings, "uncut"}};
-  const TensorLayout wide(settings, "wide_map");
-  const TensorLayout planes(settings, "planes_map");
+  const sm90::TensorMapEncoder large(settings.integers("wide_map"));
+  const sm90::TensorMapEncoder small(settings.integers("planes_map"));
   void (*const kernels[2][2])(Params) = {
-      {kernel<Shape<kWidth, false, false>>, kernel<Shape<kWidth, false, true>>},
-      {kernel<Shape<kWidth, true, false>>, kernel<Shape<kWidth, true, true>>}};
-  using Any = Shape<kWidth, false, false>;
+      {kernel<Shape<kTileN, false, false>>, kernel<Shape<kTileN, false, true>>},
+      {kernel<Shape<kTileN, true, false>>, kernel<Shape<kTileN, true, true>>}};
+  using Any = Shape<kTileN, false, false>;
   const Launcher launch(kernels[get("swapped")][get("transposed")], get("blocks"), Any::kThreads,
                         Any::kSharedBytes);
   return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();
-    wide.encode(params.wide, call.buffers[0]);
-    planes.encode(params.planes, call.buffers[1]);
-    params.uncut.bind(call.buffers[1]);
+    large.encode(params.large, call.buffers[0]);
+    small.encode(params.small, call.buffers[1]);
+    params.unsplit.bind(call.buffers[1]);
     params.epilogue.bind(call.buffers + 2);
     launch(&params, call);
   };

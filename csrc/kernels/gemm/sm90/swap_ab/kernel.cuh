@@ -1,4 +1,12 @@
-// The fitted kernel: persistent blocks of one or two consumer warpgroups and some producer warps.
+// sm90_swap_ab: Hopper's matmul for aligned fp16 and bf16, also grouped and gated. It computes out
+// = activation(a b + bias) as its transpose. The columns of b, the weights, take wgmma's M, which
+// is always 64. The rows of a, the tokens, take its N, which comes in steps of 8, so a tile fits
+// any number of them.
+//
+// CTAs are persistent, and may form clusters that multicast their operands. The first one or two
+// warpgroups are consumers, which multiply and store the tile. Two consumers either halve each tile
+// or take whole tiles in turn (ping-pong). Up to four producer warps follow, one for each TMA box
+// of a stage.
 #pragma once
 
 #include "../../../ptx/pdl.cuh"
@@ -13,37 +21,35 @@ constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 
 template <typename Shape>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Params params) {
-  // Swizzles repeat every 1024 bytes of the address.
-  extern __shared__ __align__(1024) char shared[];
+  extern __shared__ __align__(sm90::kSwizzleAlignment) char shared[];
   if (threadIdx.x == 64) {
     ptx::prefetch_tensor_map(params.maps[1]);
     ptx::prefetch_tensor_map(params.maps[0]);
-    if (Shape::kStack == 2 && params.gated) ptx::prefetch_tensor_map(params.maps[2]);
+    if (Shape::kAtoms == 2 && params.gated) ptx::prefetch_tensor_map(params.maps[2]);
   }
-  // The shuffle tells the compiler that roles are uniform across a warp.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), producer = warp - 4 * params.consumers;
-  const Ring ring{params, static_cast<uint32_t>(__cvta_generic_to_shared(shared))};
-  const Walk<Shape::kGrouped> walk(params, shared);
+  const int warp = sm90::warp_index(), producer = warp - 4 * params.consumers;
+  const sm90::Pipeline pipeline = params.pipeline(__cvta_generic_to_shared(shared));
+  const ClusterScheduler<Shape::kGrouped> scheduler(params, shared);
 
   if (__builtin_expect(producer >= 0, true)) {
     ptx::pdl_launch_dependents();
-    if constexpr (Shape::kTakesRegisters) ptx::give_registers<kProducerRegisters>();
-    if (producer >= params.producers) return meet(params);
-    Producer<Shape::kGrouped>(params, ring, params.feeds[producer]).run(walk);
+    if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_dec<kProducerRegisters>();
+    if (producer >= params.producers) return sm90::sync_after_init(params.cluster_shift);
+    Producer<Shape::kGrouped>(params, pipeline, params.loads[producer]).run(scheduler);
   } else {
-    ring.initialize(warp, params.producers, params.readers);
-    if (Shape::kGrouped && warp == 3) walk.read_offsets();
-    Consumer<Shape> consumer(params, ring, warp);
-    meet(params);
+    pipeline.init(warp, 4 * params.consumers, params.producers, params.readers);
+    if (Shape::kGrouped && warp == 3) scheduler.read_offsets();
+    Consumer<Shape> consumer(params, pipeline, warp);
+    sm90::sync_after_init(params.cluster_shift);
     ptx::pdl_launch_dependents();
-    if constexpr (Shape::kTakesRegisters) ptx::take_registers<kConsumerRegisters>();
-    consumer.run(walk);
+    if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    consumer.run(scheduler);
   }
 }
 
 template <typename Shape>
 Step prepare(const Settings& settings) {
-  return prepare_launch(settings, kernel<Shape>, Shape::kTakesRegisters);
+  return prepare_launch(settings, kernel<Shape>, Shape::kUsesSetmaxnreg);
 }
 
 }  // namespace pmpp::gemm::sm90_swap_ab

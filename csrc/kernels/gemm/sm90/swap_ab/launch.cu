@@ -1,14 +1,14 @@
-// The host side of the fitted kernel: from a plan's settings to parameters and tensor maps.
+// The host side of sm90_swap_ab: from a plan's settings to parameters and tensor maps.
 #include <array>
 
+#include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
-#include "../../common/tensor_layout.h"
 #include "launch.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {
 namespace {
 
-Feed read_feed(const Settings& settings, int index) {
+TmaLoad read_load(const Settings& settings, int index) {
   if (index >= settings.integer("producers")) return {};
   const auto fields = settings.integers("feed" + std::to_string(index));
   const auto at = [&](int field) -> int { return fields.at(field); };
@@ -17,39 +17,36 @@ Feed read_feed(const Settings& settings, int index) {
       at(12), at(13), at(14), at(15), at(16), at(17)};
 }
 
-Order read_order(const Settings& settings) {
-  const auto batch = settings.integers("batch");
-  const int64_t down = settings.integer("down"), across = settings.integer("across");
-  const int64_t band = std::min(settings.integer("band"), down), last_band = (down - 1) / band;
-  return {uint32_t(down * across * batch.at(0) * batch.at(1)),
-          int(across),
-          int(last_band),
-          Divider(band * across),
-          Divider(band),
-          Divider(down - last_band * band),
-          Divider(down * across),
-          Divider(batch.at(0))};
-}
-
 Params read_params(const Settings& settings) {
   const auto out = settings.integers("out"), bias = settings.integers("bias");
   Params params = {};
 #define PMPP_READ(field) params.field = settings.integer(#field)
   PMPP_READ(consumers), PMPP_READ(producers), PMPP_READ(stages), PMPP_READ(stage_bytes);
-  PMPP_READ(ring_offset), PMPP_READ(readers), PMPP_READ(down_shift), PMPP_READ(cluster_shift);
-  PMPP_READ(m), PMPP_READ(n), PMPP_READ(tokens), PMPP_READ(columns), PMPP_READ(slabs);
-  PMPP_READ(depth), PMPP_READ(span), PMPP_READ(ping_pong), PMPP_READ(piece), PMPP_READ(gated);
-  PMPP_READ(keeps_sums), PMPP_READ(chunk), PMPP_READ(tokens_piece_bytes), PMPP_READ(piece_bytes),
-      PMPP_READ(consumer_bytes);
-  PMPP_READ(weights_slab_bytes), PMPP_READ(tokens_offset), PMPP_READ(tokens_slab_bytes);
+  PMPP_READ(readers), PMPP_READ(down_shift), PMPP_READ(cluster_shift);
+  PMPP_READ(m), PMPP_READ(n), PMPP_READ(tokens), PMPP_READ(columns);
+  PMPP_READ(ping_pong), PMPP_READ(gated), PMPP_READ(consumer_bytes), PMPP_READ(tokens_offset);
   PMPP_READ(last_row), PMPP_READ(last_column), PMPP_READ(is_swiglu);
   PMPP_READ(groups), PMPP_READ(table_offset), PMPP_READ(offsets_stride);
 #undef PMPP_READ
+  params.stages_offset = settings.integer("ring_offset");
+  params.stage_k_blocks = settings.integer("slabs");
+  params.k_blocks = settings.integer("depth");
+  params.slice_k_blocks = settings.integer("span");
+  params.chunk_k_blocks = settings.integer("chunk");
+  params.atom_weights = settings.integer("piece");
+  params.keeps_products = settings.integer("keeps_sums");
+  params.atom_bytes = settings.integer("piece_bytes");
+  params.tokens_panel_bytes = settings.integer("tokens_piece_bytes");
+  params.weights_k_block_bytes = settings.integer("weights_slab_bytes");
+  params.tokens_k_block_bytes = settings.integer("tokens_slab_bytes");
   params.transposed = static_cast<Transposed>(settings.integer("transposed"));
   params.width = std::min(params.tokens, (params.m + 7) & ~7);
-  params.order = read_order(settings);
+  const auto batch = settings.integers("batch");
+  const int64_t tiles_m = settings.integer("down"), tiles_n = settings.integer("across");
+  params.tile_count = tiles_m * tiles_n * batch.at(0) * batch.at(1);
+  params.order = RasterOrder(tiles_m, tiles_n, settings.integer("band"), batch.at(0));
   params.height = Divider(params.tokens << params.down_shift);
-  for (int i = 0; i < kWarpgroup / 32; ++i) params.feeds[i] = read_feed(settings, i);
+  for (int i = 0; i < kWarpgroup / 32; ++i) params.loads[i] = read_load(settings, i);
   params.activation = static_cast<Activation>(settings.integer("activation"));
   params.out = {nullptr,
                 out.at(0),
@@ -67,26 +64,30 @@ Params read_params(const Settings& settings) {
 
 }  // namespace
 
-Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool trades_registers) {
+Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg) {
   const Params planned = read_params(settings);
   const bool has_bias = settings.integers("bias").at(3) != 0;
-  // L2 fetches two slabs of a row at once. If it evicts those first, the second is gone before a
-  // stage of one slab comes for it.
-  constexpr auto kWhole = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-  const bool by_slabs = planned.feeds[0].evicts_first && planned.slabs == 1;
-  const auto weights = by_slabs ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : kWhole;
-  const std::array<TensorLayout, 3> layouts = {
-      {{settings, "a_map", kWhole}, {settings, "b_map", weights}, {settings, "up_map", weights}}};
-  const TensorLayout out(settings, "out_map"), last_out(settings, "last_out_map");
-  // Registers are traded by whole warpgroups.
+  // With 256-byte promotion, L2 fetches two k_blocks of a row at once. Under evict-first, the
+  // second is gone before the next stage asks for it, so stages of one k_block promote only 128
+  // bytes.
+  constexpr auto kPromote256 = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  const bool promotes_128 = planned.loads[0].evicts_first && planned.stage_k_blocks == 1;
+  const auto weights = promotes_128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : kPromote256;
+  const auto encoder = [&](const char* name, auto... promotion) {
+    return sm90::TensorMapEncoder(settings.integers(name), promotion...);
+  };
+  const std::array encoders = {encoder("a_map", kPromote256), encoder("b_map", weights),
+                               encoder("up_map", weights)};
+  const auto out = encoder("out_map"), last_out = encoder("last_out_map");
+  // setmaxnreg acts on whole warpgroups, so it needs a full one of producers.
   Launcher launch(
       kernel, settings.integer("blocks"),
-      planned.consumers * kWarpgroup + (trades_registers ? kWarpgroup : 32 * planned.producers),
+      planned.consumers * kWarpgroup + (uses_setmaxnreg ? kWarpgroup : 32 * planned.producers),
       settings.integer("shared_bytes"), 1 << planned.cluster_shift);
   launch.limit_to_resident_clusters();
   return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();
-    for (int i = 0; i < 3; ++i) layouts[i].encode(params.maps[i], call.buffers[i]);
+    for (int i = 0; i < 3; ++i) encoders[i].encode(params.maps[i], call.buffers[i]);
     out.encode(params.out_maps[0], call.buffers[3]);
     last_out.encode(params.out_maps[1], call.buffers[3]);
     params.out.data = static_cast<char*>(call.buffers[3]);

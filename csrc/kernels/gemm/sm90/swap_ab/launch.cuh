@@ -1,3 +1,4 @@
+// The host side of sm90_swap_ab, which all variants share.
 #pragma once
 
 #include "../../../step.h"
@@ -6,7 +7,7 @@
 namespace pmpp::gemm::sm90_swap_ab {
 
 // The buffers are the tokens, the weights, the second weights, out, the bias, the offsets, and the
-// two sums that a gated product may keep.
-Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool trades_registers);
+// two products that a gated call may keep.
+Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg);
 
 }  // namespace pmpp::gemm::sm90_swap_ab

@@ -1,116 +1,111 @@
-// What the fitted kernel knows at compile time, and what a plan tells it.
-//
-// It multiplies rows of a, the tokens, by columns of b, the weights. Weights take the tensor cores'
-// side of 64, and tokens the side that comes in steps of 8, so a tile fits any number of them.
+// sm90_swap_ab's compile-time shape, and the parameters that a plan gives it.
 #pragma once
 
 #include <cuda.h>
 
-#include "../../../divider.cuh"
+#include "../../../sm90/pipeline.cuh"
+#include "../../../sm90/warp_roles.cuh"
 #include "../../common/activation.cuh"
 #include "../../common/format.cuh"
+#include "../../common/tile_scheduler.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {
 
-constexpr int kWarpgroup = 128, kPiece = 64;
-constexpr int kSlabDepth = kSlabBytes / 2;
-// The epilogue takes this many tokens at a time, through two buffers for each consumer. It has
-// four if TMA writes the result, so that it can go on while some are still being read.
-constexpr int kRoundTokens = 32, kRoundBytes = kRoundTokens * kSlabBytes;
+using sm90::kWarpgroup;
+
+// An atom is the weights that one wgmma takes: this many, or fewer where a plan says so.
+constexpr int kAtomWeights = 64;
+// The epilogue stores subtiles of one atom by this many tokens, through two buffers for each
+// consumer. It has four if TMA stores the result, so that it can go on while some are still being
+// read.
+constexpr int kSubtileTokens = 32, kSubtileBytes = kSubtileTokens * kBlockKBytes;
 constexpr int kBuffers = 2, kBuffersForTma = 4;
 // Shared memory holds the barriers, those buffers, the stages, and then the table of groups.
 constexpr int kBuffersOffset = 1024;
 
-// A consumer warpgroup multiplies `kStack` pieces of up to 64 weights by up to `kMaxTokens` tokens.
-// One that folds has a second accumulator, for the sum of the chunks of K.
-template <typename Format_, int kStack_, int kMaxTokens_, bool kFolds_, bool kGrouped_>
+// A consumer warpgroup multiplies `kAtoms` atoms by up to `kMaxTokens` tokens. For the in-CTA
+// reduction it has a second set of accumulators, in which it adds up the chunks of K.
+template <typename Format_, int kAtoms_, int kMaxTokens_, bool kReducesInCta_, bool kGrouped_>
 struct Shape {
   using Format = Format_;
-  static constexpr int kStack = kStack_, kMaxTokens = kMaxTokens_;
-  static constexpr bool kFolds = kFolds_, kGrouped = kGrouped_;
-  static constexpr int kPerPiece = kMaxTokens / 2, kAccumulators = kStack * kPerPiece;
+  static constexpr int kAtoms = kAtoms_, kMaxTokens = kMaxTokens_;
+  static constexpr bool kReducesInCta = kReducesInCta_, kGrouped = kGrouped_;
+  static constexpr int kPerAtom = kMaxTokens / 2, kAccumulators = kAtoms * kPerAtom;
   // Whether consumers need more than an even share of the register file.
-  static constexpr bool kTakesRegisters = kAccumulators > 128;
-  using Sums = float[kAccumulators];
+  static constexpr bool kUsesSetmaxnreg = kAccumulators > 128;
+  using Accumulators = float[kAccumulators];
 };
 
-// The operands whose lines run along N or M, and not along K. Such tokens come in whole pieces.
+// The operands that are MN-major. Such tokens come in whole panels of 64.
 enum class Transposed { kNeither, kWeights, kBoth };
 
 // A distance in a tensor map's first three coordinates.
-struct Move {
-  int fast, slow, chunk;
+struct BoxStep {
+  int x, y, z;
 };
 
-// The box that one producer warp copies into each stage.
-struct Feed {
+// The box that one producer warp loads into each stage.
+struct TmaLoad {
   int map;
-  int offset, bytes;       // in the stage
-  int is_tokens;           // else it follows the tile's column
-  int first, shift;        // its first row is the tile's plus `first`, in units of 1 << shift
-  Move per_row, per_slab;  // of the tensor map
-  int inner, outer;        // 0 where it is broadcast along that batch dimension, else 1
-  // Blocks that need the same box take turns at fetching it for all. The ranks of those that share
-  // with block 0 are the bits of `sharers`, and they differ in the bits of `rank_bits`.
+  int offset, bytes;             // in the stage
+  int is_tokens;                 // else it follows the tile's column
+  int first, shift;              // its first row is the tile's plus `first`, in units of 1 << shift
+  BoxStep per_row, per_k_block;  // of the tensor map
+  int inner, outer;              // 0 where it is broadcast along that batch dimension, else 1
+  // CTAs that need the same box take turns to multicast it. `sharers` is the mask of those that
+  // share with CTA 0, and their ranks differ only in the bits of `rank_bits`.
   int sharers, rank_bits, turn_step;
-  int evicts_first;  // whether L2 should drop first what a tile that is alone has read
-};
-
-// Tiles go down a band of rows before they go across, so that those in flight together share
-// operands in L2. Every other band runs backwards and starts on columns that L2 still holds.
-struct Order {
-  uint32_t count;  // of cluster tiles
-  int across, last_band;
-  Divider per_band, band_rows, last_band_rows;
-  Divider per_matrix, inner_batch;
+  int evicts_first;  // whether it is loaded with evict-first, where no other tile will read it
 };
 
 // Strides are in bytes.
 struct Output {
   char* data;
   int64_t row, column, inner, outer;
-  int wide;         // fp32
-  int staged;       // written as whole vectors, through shared memory
+  int is_fp32;      // fp32
+  int staged;       // stored as 16-byte vectors, through shared memory
   int swapped;      // those run along the tokens, which are then the columns of the call's b
-  int by_tma;       // a plain result of a dense product, in whole pieces
-  int64_t kept[2];  // from `data` to the two products of a gated one
+  int by_tma;       // stored by TMA: a plain result of a dense product, in whole atoms
+  int64_t kept[2];  // bytes from `data` to the two kept products of a gated call
 };
 
 struct Bias {
   const char* data;
   int64_t column, inner, outer;
-  int wide;
+  int is_fp32;
 };
 
-// A kernel's start waits for each line of this that it reads, so what is needed first is together.
+// A kernel's start waits for each constant-cache line of this that it reads, so the fields that are
+// needed first stand together.
 struct Params {
   // The tokens, the weights, and for a gated product the weights that are not activated.
   CUtensorMap maps[3];
   int consumers, producers;  // warpgroups, and warps
-  int stages, stage_bytes, ring_offset;
-  static constexpr int barrier_offset = 0;
+  int stages, stage_bytes, stages_offset;
   int readers;                    // warps in the cluster that read each stage
-  int down_shift, cluster_shift;  // log2 of a cluster's blocks along the tokens, and in all
+  int down_shift, cluster_shift;  // log2 of a cluster's CTAs along the tokens, and in all
   int m, n;
-  int tokens, columns;        // of a block's tile
-  int last_row, last_column;  // at which a tile may start
-  int slabs, depth;           // slabs of K in a stage, and in all
-  int span;  // slabs for each tile; if fewer than `depth`, the outer batch index counts spans
-  Order order;
-  Feed feeds[kWarpgroup / 32];
+  int tokens, columns;           // of a CTA's tile
+  int last_row, last_column;     // at which a tile may start
+  int stage_k_blocks, k_blocks;  // k_blocks in a stage, and in all of K
+  int slice_k_blocks;   // k_blocks in a split-K slice; if not all, the outer batch index counts
+                        // slices
+  uint32_t tile_count;  // of whole clusters
+  RasterOrder order;
+  TmaLoad loads[kWarpgroup / 32];
 
-  int ping_pong;   // two consumers take turns at tiles, and do not halve each
-  int piece;       // weights in a piece
-  int width;       // tokens that a dense product's tiles multiply
-  int gated;       // the second piece of each stack comes from the third map
-  int keeps_sums;  // and both products are written too
-  int chunk;       // slabs that are summed from zero
+  int ping_pong;       // two consumers take whole tiles in turn, instead of half of each
+  int atom_weights;    // weights in an atom
+  int width;           // tokens that a dense product's tiles multiply
+  int gated;           // each consumer's second atom comes from the third map
+  int keeps_products;  // both products of a gated call are stored too
+  int chunk_k_blocks;  // k_blocks in a chunk, which is accumulated from zero
   // How the tensor cores find their operands in a stage, which begins with the weights.
   Transposed transposed;
-  int piece_bytes, consumer_bytes, weights_slab_bytes, tokens_offset, tokens_slab_bytes;
-  int tokens_piece_bytes;  // if they are transposed
+  int atom_bytes, consumer_bytes, weights_k_block_bytes, tokens_offset, tokens_k_block_bytes;
+  int tokens_panel_bytes;  // if they are MN-major
   int is_plain;            // staged, with neither an activation nor a gate
-  int is_swiglu;           // staged and gated by SiLU, with no bias and no kept sums
+  int is_swiglu;           // staged and gated by SiLU, with no bias and no kept products
   Activation activation;
   Output out;
   Bias bias;
@@ -118,8 +113,12 @@ struct Params {
   Divider height;  // of a cluster's tile
   const char* offsets;
   int64_t offsets_stride;
-  // The result, for a whole round of the epilogue, and for a tile's last if that is shorter.
+  // The result, with a box for a whole subtile, and with one for a tile's last if that is shorter.
   CUtensorMap out_maps[2];
+
+  __device__ __forceinline__ sm90::Pipeline pipeline(uint32_t shared) const {
+    return {stages, stage_bytes, shared, shared + stages_offset};
+  }
 };
 
 }  // namespace pmpp::gemm::sm90_swap_ab

@@ -1,94 +1,94 @@
-// The producers: one thread for each box of a stage keeps the ring filled through TMA.
+// A producer: one thread that loads one box of each stage through TMA.
 #pragma once
 
 #include "../../../ptx/pdl.cuh"
 #include "../../../ptx/tma.cuh"
-#include "ring.cuh"
-#include "walk.cuh"
+#include "tile_scheduler.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {
 
-// A lone warp takes several cycles for each instruction, and the whole block waits for its first
-// copy. So the plan has worked out all that it can, and the rest is done before the block meets.
+// A lone warp takes several cycles for each instruction, and the whole CTA waits for its first
+// load. So the planner computes all that it can, and the rest is done before the CTA synchronizes.
 template <bool kGrouped>
 class Producer {
  public:
-  __device__ __forceinline__ Producer(const Params& params, Ring ring, const Feed& feed)
-      : params_(params), feed_(feed), ring_(ring) {}
+  __device__ __forceinline__ Producer(const Params& params, sm90::Pipeline pipeline,
+                                      const TmaLoad& load)
+      : params_(params), load_(load), pipeline_(pipeline) {}
 
   // Called by a whole warp.
-  __device__ __forceinline__ void run(const Walk<kGrouped>& walk) {
-    uint32_t item = walk.first();
-    if constexpr (!kGrouped) aim(walk[item]);
-    turn_ = walk.rank();
-    receivers_ = feed_.sharers << (walk.rank() & ~feed_.rank_bits);
-    meet(params_);
+  __device__ __forceinline__ void run(const ClusterScheduler<kGrouped>& scheduler) {
+    uint32_t work = scheduler.first();
+    if constexpr (!kGrouped) start_tile(scheduler[work]);
+    turn_ = scheduler.rank();
+    multicast_mask_ = load_.sharers << (scheduler.rank() & ~load_.rank_bits);
+    sm90::sync_after_init(params_.cluster_shift);
     if (!ptx::elect_one()) return;
     ptx::pdl_wait();
     if constexpr (kGrouped) {
-      if (item >= walk.count()) return;
-      aim(walk[item]);
+      if (work >= scheduler.count()) return;
+      start_tile(scheduler[work]);
     }
 #pragma unroll 1
-    for (;; aim(walk[item])) {
-      feed_.rank_bits ? load<Copy::kShared>()
-      : evicts_first_ ? load<Copy::kEvictedFirst>()
-                      : load<Copy::kPlain>();
-      if ((item += walk.stride()) >= walk.count()) break;
+    for (;; start_tile(scheduler[work])) {
+      load_.rank_bits ? load_tile<Copy::kMulticast>()
+      : evicts_first_ ? load_tile<Copy::kEvictFirst>()
+                      : load_tile<Copy::kPlain>();
+      if ((work += scheduler.stride()) >= scheduler.count()) break;
     }
 
-    // The block must outlive the last arrival that another block makes on its barriers.
-    if (params_.cluster_shift == 0) return;
-#pragma unroll 1
-    for (int i = 0; i < params_.stages; ++i, ring_.advance()) ring_.wait_until_empty();
+    if (params_.cluster_shift) pipeline_.producer_tail();
   }
 
  private:
-  enum class Copy { kPlain, kEvictedFirst, kShared };
+  enum class Copy { kPlain, kEvictFirst, kMulticast };
 
-  __device__ __forceinline__ void aim(const Tile& tile) {
-    const Span span(params_, tile);
-    const int row = ((feed_.is_tokens ? tile.row : tile.column) + feed_.first) >> feed_.shift;
-    const Move &across = feed_.per_row, &along = feed_.per_slab;
-    at_ = {row * across.fast + span.first * along.fast, row * across.slow + span.first * along.slow,
-           row * across.chunk + span.first * along.chunk, tile.inner * feed_.inner,
-           tile.outer * feed_.outer};
-    slabs_ = span.count;
-    evicts_first_ = feed_.evicts_first && tile.is_alone;
+  __device__ __forceinline__ void start_tile(const Tile& tile) {
+    const KSlice slice(params_, tile);
+    const int row = ((load_.is_tokens ? tile.row : tile.column) + load_.first) >> load_.shift;
+    const BoxStep &per_row = load_.per_row, &per_k_block = load_.per_k_block;
+    coord_ = {row * per_row.x + slice.first * per_k_block.x,
+              row * per_row.y + slice.first * per_k_block.y,
+              row * per_row.z + slice.first * per_k_block.z, tile.inner * load_.inner,
+              tile.outer * load_.outer};
+    k_blocks_ = slice.count;
+    evicts_first_ = load_.evicts_first && tile.is_only_reader;
   }
 
   template <Copy kCopy>
-  __device__ __forceinline__ void load() {
-    const CUtensorMap& map = params_.maps[feed_.map];
-    const Move along = feed_.per_slab;
-    const int step = params_.slabs, bytes = feed_.bytes, offset = feed_.offset;
+  __device__ __forceinline__ void load_tile() {
+    const CUtensorMap& map = params_.maps[load_.map];
+    const BoxStep per_k_block = load_.per_k_block;
+    const int step = params_.stage_k_blocks, bytes = load_.bytes, offset = load_.offset;
 #pragma unroll 1
     do {
-      ring_.wait_until_empty();
-      if constexpr (kCopy == Copy::kShared) {
-        if ((turn_ & feed_.rank_bits) == 0) {
-          ptx::tma_multicast(ring_.data() + offset, map, at_, ring_.full(), receivers_);
+      pipeline_.producer_acquire();
+      if constexpr (kCopy == Copy::kMulticast) {
+        if ((turn_ & load_.rank_bits) == 0) {
+          ptx::tma_multicast(pipeline_.buffer() + offset, map, coord_, pipeline_.full(),
+                             multicast_mask_);
         }
-        turn_ += feed_.turn_step;
-      } else if constexpr (kCopy == Copy::kEvictedFirst) {
-        ptx::tma_load_once(ring_.data() + offset, map, at_, ring_.full());
+        turn_ += load_.turn_step;
+      } else if constexpr (kCopy == Copy::kEvictFirst) {
+        ptx::tma_load_evict_first(pipeline_.buffer() + offset, map, coord_, pipeline_.full());
       } else {
-        ptx::tma_load(ring_.data() + offset, map, at_, ring_.full());
+        ptx::tma_load(pipeline_.buffer() + offset, map, coord_, pipeline_.full());
       }
-      ptx::barrier_expect(ring_.full(), bytes);
-      at_.fast += step * along.fast, at_.slow += step * along.slow, at_.chunk += step * along.chunk;
-      ring_.advance();
-    } while ((slabs_ -= step) > 0);
+      ptx::mbarrier_expect_tx(pipeline_.full(), bytes);
+      coord_.x += step * per_k_block.x, coord_.y += step * per_k_block.y,
+          coord_.z += step * per_k_block.z;
+      pipeline_.advance();
+    } while ((k_blocks_ -= step) > 0);
   }
 
   const Params& params_;
-  const Feed& feed_;
-  Ring ring_;
-  ptx::Corner at_;
-  int slabs_;  // left of the tile
+  const TmaLoad& load_;
+  sm90::Pipeline pipeline_;
+  ptx::TmaCoord coord_;
+  int k_blocks_;  // that remain of the tile
   bool evicts_first_;
   uint32_t turn_;
-  uint16_t receivers_;
+  uint16_t multicast_mask_;
 };
 
 }  // namespace pmpp::gemm::sm90_swap_ab

@@ -10,21 +10,21 @@
 
 namespace pmpp::attention {
 
-struct PackParams {
+struct CopyParams {
   const void* from;
   void* to;
   int64_t sizes[4], strides[4], rows;
 };
 
-constexpr int kPackRows = 8;
+constexpr int kCopyRows = 8;
 
 // A warp takes a row at a time.
 template <typename Word>
-__global__ void attention_pack(const __grid_constant__ PackParams params) {
+__global__ void attention_copy(const __grid_constant__ CopyParams params) {
   const int64_t *sizes = params.sizes, *strides = params.strides;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  const int64_t row = int64_t{blockIdx.x} * kPackRows + threadIdx.y, matrix = row / sizes[2];
+  const int64_t row = int64_t{blockIdx.x} * kCopyRows + threadIdx.y, matrix = row / sizes[2];
   if (row >= params.rows) return;
   const Word* from = static_cast<const Word*>(params.from) + matrix / sizes[1] * strides[0] +
                      matrix % sizes[1] * strides[1] + row % sizes[2] * strides[2];
@@ -35,17 +35,17 @@ __global__ void attention_pack(const __grid_constant__ PackParams params) {
 }
 
 template <typename Word>
-Step prepare_pack(const Settings& settings) {
-  PackParams params = {};
+Step prepare_copy(const Settings& settings) {
+  CopyParams params = {};
   std::copy_n(settings.integers("sizes").begin(), 4, params.sizes);
   std::copy_n(settings.integers("strides").begin(), 4, params.strides);
   params.rows = params.sizes[0] * params.sizes[1] * params.sizes[2];
-  const int64_t blocks = (params.rows + kPackRows - 1) / kPackRows;
+  const int64_t blocks = (params.rows + kCopyRows - 1) / kCopyRows;
   return [params,
-          launch = Launcher(attention_pack<Word>, blocks, dim3(32, kPackRows))](const Call& call) {
-    PackParams placed = params;
-    placed.from = call.buffers[0], placed.to = call.buffers[1];
-    launch(&placed, call);
+          launch = Launcher(attention_copy<Word>, blocks, dim3(32, kCopyRows))](const Call& call) {
+    CopyParams bound = params;
+    bound.from = call.buffers[0], bound.to = call.buffers[1];
+    launch(&bound, call);
   };
 }
 

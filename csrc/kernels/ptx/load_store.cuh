@@ -1,5 +1,4 @@
-// Moves of 16 bytes whose address space the compiler could not tell from an address held in a
-// register.
+// Loads and stores of 16 bytes, for addresses whose state space the compiler cannot infer.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,4 +1,5 @@
-// activation(product + bias) + residual, on accumulators as the tensor cores leave them.
+// The direct epilogue: out = activation(accumulator + bias) + residual, from registers straight to
+// global memory, at any strides.
 //
 // A fragment is a warp's 16 rows by some multiple of 8 columns. Of each 8 columns, lane l holds
 // columns 2 (l % 4) and the next, first in row l / 4 and then eight rows below.
@@ -6,17 +7,18 @@
 
 #include "activation.cuh"
 #include "format.cuh"
-#include "view.cuh"
+#include "tensor_ref.cuh"
 
 namespace pmpp::gemm {
 
-// Calls `body(values, i)` on a copy of each run of `kCount` in `sums`. Registers have no run-time
-// index, so the runs queue up behind the first; that way the loop holds one copy of a long body.
+// Calls `body(values, i)` on a copy of each fragment of `kCount` accumulators. The loop stays
+// rolled, so that a long body is compiled once. Registers have no run-time index, so each iteration
+// shifts the remaining fragments to the front.
 template <int kCount, int kFragments, typename Body>
-__device__ __forceinline__ void for_each_fragment(const float* sums, Body body) {
+__device__ __forceinline__ void for_each_fragment(const float* acc, Body body) {
   float queue[kFragments * kCount];
 #pragma unroll
-  for (int i = 0; i < kFragments * kCount; ++i) queue[i] = sums[i];
+  for (int i = 0; i < kFragments * kCount; ++i) queue[i] = acc[i];
 #pragma unroll 1
   for (int fragment = 0; fragment < kFragments; ++fragment) {
     float values[kCount];
@@ -28,19 +30,19 @@ __device__ __forceinline__ void for_each_fragment(const float* sums, Body body) 
   }
 }
 
-// Adds two 16-bit terms to `values[0]` and `values[1]`.
+// Adds two packed 16-bit values to `values[0]` and `values[1]`.
 template <typename Format>
 __device__ __forceinline__ void add_pair(float* values, uint32_t pair) {
-  const float2 terms = Format::unpack(pair);
-  values[0] = __fadd_rn(values[0], terms.x), values[1] = __fadd_rn(values[1], terms.y);
+  const float2 addends = Format::unpack(pair);
+  values[0] = __fadd_rn(values[0], addends.x), values[1] = __fadd_rn(values[1], addends.y);
 }
 
-struct Epilogue {
+struct DirectEpilogue {
   int m, n;
   Activation activation;
-  Strided out, bias, residual;
+  TensorRef out, bias, residual;
 
-  explicit Epilogue(const Settings& settings)
+  explicit DirectEpilogue(const Settings& settings)
       : m(settings.integer("m")),
         n(settings.integer("n")),
         activation(static_cast<Activation>(settings.integer("activation"))),
@@ -55,80 +57,81 @@ struct Epilogue {
     residual.bind(buffers[2]);
   }
 
-  __device__ __forceinline__ bool contains(const Place& place) const {
-    return place.row < m && place.column < n;
+  __device__ __forceinline__ bool contains(const Coord& coord) const {
+    return coord.row < m && coord.column < n;
   }
 
-  // Lets a plain product jump once over all the rest; each jump misses the instruction cache.
+  // One test for all three lets a plain product skip them in one branch. Each taken branch can miss
+  // the instruction cache.
   __device__ __forceinline__ bool is_fused() const {
     return bias.present | residual.present | (activation != Activation::kNone);
   }
 
-  // Turns the fragment of the product at `corner` into the result, and writes it.
+  // Turns the fragment of the product at `origin` into the result, and writes it.
   template <typename Format, int kCount>
-  __device__ __forceinline__ void finish(float (&values)[kCount], const Place& corner) const {
-    finish<Format>(values, corner, [&] { store<Format>(values, corner); });
+  __device__ __forceinline__ void finish(float (&values)[kCount], const Coord& origin) const {
+    finish<Format>(values, origin, [&] { store<Format>(values, origin); });
   }
 
   // The same, with `write()` in place of `store`.
   template <typename Format, int kCount, typename Write>
-  __device__ __forceinline__ void finish(float (&values)[kCount], const Place& corner,
+  __device__ __forceinline__ void finish(float (&values)[kCount], const Coord& origin,
                                          Write write) const {
-    if (!contains(corner)) return;
+    if (!contains(origin)) return;
     if (__builtin_expect(is_fused(), false)) {
-      add<Format>(values, bias, corner);
+      add<Format>(values, bias, origin);
       activate(values, activation);
-      add<Format>(values, residual, corner);
+      add<Format>(values, residual, origin);
     }
     write();
   }
 
   // Writes a fragment straight from registers.
   template <typename Format, int kCount>
-  __device__ __forceinline__ void store(const float (&values)[kCount], const Place& corner) const {
-    if (!Format::kNarrow || out.wide) {
+  __device__ __forceinline__ void store(const float (&values)[kCount], const Coord& origin) const {
+    if (!Format::kIs16Bit || out.is_fp32) {
       if (out.paired) {
-        visit<float2, 2, kCount>(out, corner,
+        visit<float2, 2, kCount>(out, origin,
                                  [&](int i, float2* to) { *to = {values[i], values[i + 1]}; });
       } else {
-        visit<float, 1, kCount>(out, corner, [&](int i, float* to) { *to = values[i]; });
+        visit<float, 1, kCount>(out, origin, [&](int i, float* to) { *to = values[i]; });
       }
-    } else if constexpr (Format::kNarrow) {
+    } else if constexpr (Format::kIs16Bit) {
       if (out.paired) {
-        visit<uint32_t, 2, kCount>(out, corner, [&](int i, uint32_t* to) {
+        visit<uint32_t, 2, kCount>(out, origin, [&](int i, uint32_t* to) {
           *to = Format::pack(values[i], values[i + 1]);
         });
       } else {
         visit<uint16_t, 1, kCount>(
-            out, corner, [&](int i, uint16_t* to) { *to = Format::pack(values[i], 0.f); });
+            out, origin, [&](int i, uint16_t* to) { *to = Format::pack(values[i], 0.f); });
       }
     }
   }
 
-  // As `finish`, for one thread's run of sums along a row, from an even column or of length one.
-  // Leaves the result in `values`, before its rounding.
+  // As `finish`, for one thread's run of accumulators along a row, which starts at an even column
+  // or has length one. Leaves the result in `values`, before its rounding.
   template <typename Format, int kCount>
-  __device__ __forceinline__ void finish_run(float (&values)[kCount], const Place& first) const {
+  __device__ __forceinline__ void finish_run(float (&values)[kCount], const Coord& first) const {
     if (is_fused()) fuse_run<Format>(values, first);
     store_run<Format>(values, out.at(first), n - first.column);
   }
 
   template <typename Format, int kCount>
-  __device__ __forceinline__ void fuse_run(float (&values)[kCount], const Place& first) const {
+  __device__ __forceinline__ void fuse_run(float (&values)[kCount], const Coord& first) const {
     add_run<Format>(values, bias, first);
     activate(values, activation);
     add_run<Format>(values, residual, first);
   }
 
-  // Writes the first `room` of `values` in the layout of `out`.
+  // Writes the first `remaining` of `values` in the layout of `out`.
   template <typename Format, int kCount>
   __device__ __forceinline__ void store_run(const float (&values)[kCount], char* to,
-                                            int room) const {
+                                            int remaining) const {
 #pragma unroll
-    for (int i = 0; i < kCount && i < room; ++i, to += out.column) {
-      if (!Format::kNarrow || out.wide) {
+    for (int i = 0; i < kCount && i < remaining; ++i, to += out.column) {
+      if (!Format::kIs16Bit || out.is_fp32) {
         *reinterpret_cast<float*>(to) = values[i];
-      } else if constexpr (Format::kNarrow) {
+      } else if constexpr (Format::kIs16Bit) {
         if (kCount == 1 || !out.paired) {
           *reinterpret_cast<uint16_t*>(to) = Format::pack(values[i], 0.f);
         } else if (i % 2 == 0) {
@@ -140,16 +143,16 @@ struct Epilogue {
 
  private:
   template <typename Format, int kCount>
-  __device__ __forceinline__ void add_run(float (&values)[kCount], const Strided& matrix,
-                                          const Place& first) const {
+  __device__ __forceinline__ void add_run(float (&values)[kCount], const TensorRef& matrix,
+                                          const Coord& first) const {
     if (!matrix.data) return;
     const char* from = matrix.at(first);
 #pragma unroll
     for (int i = 0; i < kCount; ++i, from += matrix.column) {
       if (first.column + i >= n) continue;
-      if (!Format::kNarrow || matrix.wide) {
+      if (!Format::kIs16Bit || matrix.is_fp32) {
         values[i] = __fadd_rn(values[i], *reinterpret_cast<const float*>(from));
-      } else if constexpr (Format::kNarrow) {
+      } else if constexpr (Format::kIs16Bit) {
         const uint16_t bits = *reinterpret_cast<const uint16_t*>(from);
         values[i] = __fadd_rn(values[i], Format::unpack(bits).x);
       }
@@ -158,22 +161,22 @@ struct Epilogue {
 
   // Adds a fragment of `matrix`, if there is one. All loads are issued before the first is used.
   template <typename Format, int kCount>
-  __device__ __forceinline__ void add(float (&values)[kCount], const Strided& matrix,
-                                      const Place& corner) const {
+  __device__ __forceinline__ void add(float (&values)[kCount], const TensorRef& matrix,
+                                      const Coord& origin) const {
     if (!matrix.data) return;
-    if (!Format::kNarrow || matrix.wide) {
-      float terms[kCount] = {};
-      visit<float, 1, kCount>(matrix, corner, [&](int i, float* from) { terms[i] = *from; });
+    if (!Format::kIs16Bit || matrix.is_fp32) {
+      float addends[kCount] = {};
+      visit<float, 1, kCount>(matrix, origin, [&](int i, float* from) { addends[i] = *from; });
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = __fadd_rn(values[i], terms[i]);
-    } else if constexpr (Format::kNarrow) {
+      for (int i = 0; i < kCount; ++i) values[i] = __fadd_rn(values[i], addends[i]);
+    } else if constexpr (Format::kIs16Bit) {
       uint32_t pairs[kCount / 2] = {};
       if (matrix.paired) {
-        visit<uint32_t, 2, kCount>(matrix, corner,
+        visit<uint32_t, 2, kCount>(matrix, origin,
                                    [&](int i, uint32_t* from) { pairs[i / 2] = *from; });
       } else {
         uint32_t singles[kCount] = {};
-        visit<uint16_t, 1, kCount>(matrix, corner,
+        visit<uint16_t, 1, kCount>(matrix, origin,
                                    [&](int i, uint16_t* from) { singles[i] = *from; });
 #pragma unroll
         for (int i = 0; i < kCount; i += 2) pairs[i / 2] = singles[i + 1] << 16 | singles[i];
@@ -185,18 +188,18 @@ struct Epilogue {
 
   // Calls `access(i, address)` for each run of `kRun` of a lane's values that lies in the matrix.
   template <typename Unit, int kRun, int kCount, typename Access>
-  __device__ __forceinline__ void visit(const Strided& matrix, Place place, Access access) const {
-    place.row += threadIdx.x % 32 / 4;
-    place.column += threadIdx.x % 4 * 2;
-    char* const first = matrix.at(place);
+  __device__ __forceinline__ void visit(const TensorRef& matrix, Coord coord, Access access) const {
+    coord.row += threadIdx.x % 32 / 4;
+    coord.column += threadIdx.x % 4 * 2;
+    char* const first = matrix.at(coord);
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const int room = place.row + 8 * lower < m ? n - place.column : 0;
+      const int remaining = coord.row + 8 * lower < m ? n - coord.column : 0;
       char* const row = first + 8 * lower * matrix.row;
 #pragma unroll
       for (int i = 0; i < kCount / 2; i += kRun) {
         const int column = i / 2 * 8 + i % 2;
-        if (column < room) {
+        if (column < remaining) {
           access(i / 2 * 4 + lower * 2 + i % 2,
                  reinterpret_cast<Unit*>(row + column * matrix.column));
         }

@@ -3,20 +3,20 @@
 
 #include "../../element.cuh"
 #include "format.cuh"
-#include "view.cuh"
+#include "tensor_ref.cuh"
 
 namespace pmpp::gemm {
 
-// A lane's terms of a row of `a`, or a column of `b`, for each of `kSteps` instructions: two
-// neighbours of each eight. No load here is waited for.
+// A lane's elements of one row of `a`, or one column of `b`, for `kSteps` MMAs: two neighbours of
+// every eight. Loads are only issued here, and `get` is the first to wait for them.
 template <typename Format, int kSteps>
-class Terms {
-  using Source = Unsigned<Format::kNarrow ? 2 : 4>;
+class GlobalFragments {
+  using Source = Unsigned<Format::kIs16Bit ? 2 : 4>;
 
  public:
-  using Fragments = uint32_t[kSteps][Format::kPlanes][2];
+  using Fragments = uint32_t[kSteps][Format::kComponents][2];
 
-  // `left` terms remain from `from` on.
+  // `left` elements of K remain from `from` on.
   template <bool kPaired>
   __device__ __forceinline__ void load_step(int step, const char* from, int64_t stride, int left) {
     if (kPaired) stride = sizeof(Source);
@@ -28,7 +28,7 @@ class Terms {
       if constexpr (!kPaired) {
         low = *reinterpret_cast<const Source*>(from);
         if (8 * i + 1 < left) high = *reinterpret_cast<const Source*>(from + stride);
-      } else if constexpr (Format::kNarrow) {
+      } else if constexpr (Format::kIs16Bit) {
         low = *reinterpret_cast<const uint32_t*>(from);
       } else {
         const uint2 pair = *reinterpret_cast<const uint2*>(from);
@@ -37,7 +37,7 @@ class Terms {
     }
   }
 
-  // Consecutive steps of one line. `steps` is the same across the warp.
+  // Loads consecutive steps along K. `steps` is the same across the warp.
   template <bool kPaired>
   __device__ __forceinline__ void load(const char* from, int64_t stride, int left,
                                        int steps = kSteps) {
@@ -50,24 +50,25 @@ class Terms {
     }
   }
 
-  // The same where no term is missing, which takes a fraction of the instructions.
-  __device__ __forceinline__ void load_whole(const Strided& matrix, const char* from) {
+  // The same with no bounds checks, which takes a fraction of the instructions.
+  __device__ __forceinline__ void load_whole(const TensorRef& matrix, const char* from) {
     matrix.paired ? load<true>(from, 0, 16 * kSteps)
                   : load<false>(from, matrix.column, 16 * kSteps);
   }
 
   __device__ __forceinline__ void get(Fragments& to) const {
-    uint32_t planes[Format::kPlanes][2 * kSteps];
-    if constexpr (Format::kNarrow) {
+    uint32_t components[Format::kComponents][2 * kSteps];
+    if constexpr (Format::kIs16Bit) {
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) planes[0][i] = words_[2 * i + 1] << 16 | words_[2 * i];
+      for (int i = 0; i < 2 * kSteps; ++i)
+        components[0][i] = words_[2 * i + 1] << 16 | words_[2 * i];
     } else {
-      Format::split(words_, planes);
+      Format::split(words_, components);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps * Format::kPlanes; ++i) {
-      const int plane = i / (2 * kSteps), pair = i % (2 * kSteps);
-      to[pair / 2][plane][pair % 2] = planes[plane][pair];
+    for (int i = 0; i < 2 * kSteps * Format::kComponents; ++i) {
+      const int component = i / (2 * kSteps), pair = i % (2 * kSteps);
+      to[pair / 2][component][pair % 2] = components[component][pair];
     }
   }
 

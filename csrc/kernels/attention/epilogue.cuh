@@ -1,0 +1,195 @@
+// A consumer's epilogue. It combines the chunks of keys, whose running total is saved in shared
+// memory, and then normalizes and stores O. For split-KV it stores the partial result instead.
+#pragma once
+
+#include "../ptx/mma.cuh"
+#include "shared_memory.cuh"
+#include "softmax.cuh"
+
+namespace pmpp::attention {
+
+// The head and query of one of a consumer's rows, which undoes PackGQA.
+struct Row {
+  int head, query;
+  bool is_valid;
+
+  __device__ __forceinline__ Row(const Params& params, const Work& work, int consumer, int row) {
+    uint32_t index = row;
+    head = work.head + params.packed_heads.take(index);
+    query = work.query + consumer * params.consumer_queries + index;
+    is_valid = index < params.consumer_queries && query < params.output.queries;
+    query = min(query, params.output.queries - 1);
+  }
+
+  __device__ __forceinline__ int64_t flat_index(const Output& output, int batch) const {
+    return (int64_t{batch} * output.heads + head) * output.queries + query;
+  }
+
+  __device__ __forceinline__ int64_t offset(const TensorRef& out, int batch) const {
+    return batch * out.batch + head * out.head + query * out.row;
+  }
+};
+
+// The first of a thread's two rows.
+__device__ __forceinline__ int first_row() {
+  return threadIdx.x / kWarp % 4 * 16 + threadIdx.x % kWarp / 4;
+}
+
+template <typename Shape>
+class Epilogue {
+  using Element = typename Shape::Element;
+  static constexpr int kCount = Shape::kHeadDim / 2;
+  // Columns of O that are rounded and stored at a time. More would not fit in registers.
+  static constexpr int kStagedColumns = Shape::kHeadDim < 128 ? Shape::kHeadDim : 128;
+
+ public:
+  __device__ __forceinline__ Epilogue(const Params& params, int consumer)
+      : params_(params), consumer_(consumer) {}
+
+  // Adds a chunk that is not the last.
+  __device__ __forceinline__ void add(const float (&acc)[kCount], const SoftmaxState (&chunk)[2]) {
+    with_combined(acc, chunk, [&](auto combined) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) saved(i) = combined(i);
+    });
+    is_empty_ = false;
+  }
+
+  // Adds the last chunk, and stores the rows.
+  __device__ __forceinline__ void finish(const Work& work, const float (&acc)[kCount],
+                                         const SoftmaxState (&chunk)[2]) {
+    const Output& output = params_.output;
+    const Row rows[] = {{params_, work, consumer_, first_row()},
+                        {params_, work, consumer_, first_row() + 8}};
+    if (output.partials) return store_partial(work, rows, acc, chunk);
+    with_combined(acc, chunk, [&](auto combined) {
+      const Normalizer normalize[] = {Normalizer(state_[0]), Normalizer(state_[1])};
+      int64_t offsets[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        offsets[half] = rows[half].is_valid ? rows[half].offset(output.out, work.batch) : -1;
+        if (rows[half].is_valid && first_column() == 0) {
+          output.log_sum_exp[rows[half].flat_index(output, work.batch)] =
+              normalize[half].log_sum_exp();
+        }
+      }
+      const auto result = [&](int i) -> float4 {
+        const float4 sum = combined(i);
+        return {normalize[0](sum.x), normalize[0](sum.y), normalize[1](sum.z), normalize[1](sum.w)};
+      };
+      if (output.is_fp32) return store_fp32(static_cast<float*>(output.out.data), offsets, result);
+#pragma unroll
+      for (int left = 0; left < Shape::kHeadDim; left += kStagedColumns)
+        store_16bit(offsets, left, result);
+    });
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t warp_buffer() const {
+    return Memory<Shape>::saved(params_, consumer_) +
+           threadIdx.x / kWarp % 4 * (Shape::kSavedBytes / 4);
+  }
+
+  __device__ __forceinline__ float4& saved(int i) const {
+    return static_cast<float4*>(
+        __cvta_shared_to_generic(warp_buffer()))[i / 4 * kWarp + threadIdx.x % kWarp];
+  }
+
+  static __device__ __forceinline__ float4 four(const float (&acc)[kCount], int i) {
+    return {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
+  }
+
+  // Combines the chunk's state with the total's, and calls `body` with a function that gives the
+  // four combined accumulators from index `i` on.
+  template <typename Body>
+  __device__ __forceinline__ void with_combined(const float (&acc)[kCount],
+                                                const SoftmaxState (&chunk)[2], Body body) {
+    if (is_empty_) {
+      state_[0] = quad_reduce(chunk[0]), state_[1] = quad_reduce(chunk[1]);
+      return body([&](int i) { return four(acc, i); });
+    }
+    const Combiner upper(state_[0], quad_reduce(chunk[0])), lower(state_[1], quad_reduce(chunk[1]));
+    body([&](int i) -> float4 {
+      const float4 old = saved(i), now = four(acc, i);
+      return {upper(old.x, now.x), upper(old.y, now.y), lower(old.z, now.z), lower(old.w, now.w)};
+    });
+  }
+
+  __device__ __forceinline__ void store_partial(const Work& work, const Row (&rows)[2],
+                                                const float (&acc)[kCount],
+                                                const SoftmaxState (&chunk)[2]) const {
+    const Output& output = params_.output;
+    int64_t offsets[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t partial =
+          rows[half].flat_index(output, work.batch) * output.chunks + work.chunk;
+      offsets[half] = rows[half].is_valid ? partial * output.partial_floats() : -1;
+      const SoftmaxState state = quad_reduce(chunk[half]);
+      if (rows[half].is_valid && first_column() == 0) {
+        *reinterpret_cast<float2*>(output.partials + offsets[half] + output.value_size) = {
+            state.row_max, state.row_sum};
+      }
+    }
+    store_fp32(output.partials, offsets, [&](int i) { return four(acc, i); });
+  }
+
+  // Stores fp32 straight from registers. A negative offset marks a row that is not stored.
+  template <typename Values>
+  __device__ __forceinline__ void store_fp32(float* to, const int64_t (&offsets)[2],
+                                             Values values) const {
+    const auto upper = reinterpret_cast<float2*>(to + offsets[0] + first_column());
+    const auto lower = reinterpret_cast<float2*>(to + offsets[1] + first_column());
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 value = values(i);
+      const bool is_inside = 2 * i < params_.output.value_size;
+      if (is_inside && offsets[0] >= 0) upper[i] = {value.x, value.y};
+      if (is_inside && offsets[1] >= 0) lower[i] = {value.z, value.w};
+    }
+  }
+
+  // Stores `kStagedColumns` from column `left` on. They are staged in shared memory, so that a
+  // thread writes 16 bytes at a time, on top of saved accumulators that have been read.
+  template <typename Values>
+  __device__ __forceinline__ void store_16bit(const int64_t (&offsets)[2], int left,
+                                              Values values) const {
+    // The padding spreads eight rows over all banks.
+    constexpr int kPitch = kStagedColumns * sizeof(Element) + kVectorBytes;
+    constexpr int kLanes = kStagedColumns * sizeof(Element) / kVectorBytes;
+    const int lane = threadIdx.x % kWarp, column = lane % kLanes * 8;
+    uint32_t pairs[kStagedColumns / 4];
+#pragma unroll
+    for (int i = 0; i < kStagedColumns / 2; i += 4) {
+      const float4 value = values(left / 2 + i);
+      pairs[i / 2] = pack_pair<Element>(value.x, value.y);
+      pairs[i / 2 + 1] = pack_pair<Element>(value.z, value.w);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kStagedColumns / 4; i += 4) {
+      const int offset = lane % 16 * kPitch + (i / 2 + lane / 16) * kVectorBytes;
+      ptx::stmatrix<false>(warp_buffer() + offset, pairs + i, true);
+    }
+    __syncwarp();
+    const char* staged = static_cast<const char*>(__cvta_shared_to_generic(warp_buffer()));
+    Element* out = static_cast<Element*>(params_.output.out.data) + left + column;
+#pragma unroll
+    for (int first = 0; first < 16; first += kWarp / kLanes) {
+      const int row = first + lane / kLanes;
+      const int64_t offset = __shfl_sync(kAllLanes, offsets[first / 8], row % 8 * 4);
+      const uint4 vector =
+          *reinterpret_cast<const uint4*>(staged + row * kPitch + column * sizeof(Element));
+      if (offset >= 0 && left + column < params_.output.value_size)
+        *reinterpret_cast<uint4*>(out + offset) = vector;
+    }
+    __syncwarp();
+  }
+
+  const Params& params_;
+  const int consumer_;
+  SoftmaxState state_[2];
+  bool is_empty_ = true;
+};
+
+}  // namespace pmpp::attention
