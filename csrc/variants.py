@@ -40,7 +40,7 @@ class Family(NamedTuple):
         )
 
     def units(self) -> dict[str, str]:
-        """Texts by path. Variants are dealt out in turn, so heavy neighbours are kept apart."""
+        """Texts by path. Variants are dealt out in turn, so that the slow ones are spread out."""
         names = list(self.variants)
         count = -(-len(names) // self.per_unit)
         return dict(self.unit(names[first::count]) for first in range(count))
@@ -55,57 +55,39 @@ _TYPES = {
     "float32": "float",
     "float64": "double",
 }
-#: matmul's operand formats in format.cuh, each with the terms of K in one slab.
+#: GEMM's operand formats in format.cuh, each with the terms of K in one k_block.
 _FORMATS = {
     "float16": ("Float16", 64),
     "bfloat16": ("BFloat16", 64),
     "tf32": ("TFloat32", 32),
-    "pieces": ("BFloat16x3", 64),
+    "bf16x3": ("BFloat16x3", 64),
 }
 _SIXTEEN_BIT = ("float16", "bfloat16")
-#: By a tile of gather.cuh: a consumer warp's rows and columns, and the warps in a team of loaders.
-GATHER_TILES = {
-    (16, 16): (16, 16, 1),
-    (16, 32): (16, 16, 2),
-    (64, 16): (16, 16, 4),
-    (64, 32): (32, 16, 4),
-    (64, 64): (32, 32, 4),
-}
-#: The columns that a warp of shallow.cuh holds.
-SHALLOW_WIDTHS = (8, 16, 32)
-#: The columns of a tile in narrow/.
-NARROW_WIDTHS = (8, 16, 32)
-#: The columns of a tile in strip.cuh.
-STRIP_WIDTHS = (8, 16)
-#: The rows of a tile in sliver/.
-SLIVER_HEIGHTS = (8, 16)
+#: The columns of a warp's tile in small_k, and of a CTA's in sm90_skinny_fp32.
+SMALL_K_WIDTHS = SKINNY_WIDTHS = (8, 16, 32)
+#: The rows of a tile in gemv_fp32.
+GEMV_HEIGHTS = (8, 16)
 
 
-def gather_shares(form: str, tile: tuple[int, int]) -> tuple[int, int, int]:
-    """Pieces take six products for one, so more warps share a wide tile of them."""
-    rows, columns, team = GATHER_TILES[tile]
-    return rows, 16 if form == "pieces" else columns, team
-
-
-def _hopper(
-    forms: Sequence[str], *tiles: tuple[int, int, int], shifted: bool = False
+def _general(
+    formats: Sequence[str], *tiles: tuple[int, int, int], shifted: bool = False
 ) -> dict[str, str]:
     """Each tile is a consumer's rows and columns, and the terms of K in a stage."""
     found = {}
-    for form in forms:
-        kind, slab = _FORMATS[form]
-        for rows, width, depth in tiles:
-            name = f"matmul_hopper_{form}_{rows}x{width}x{depth}" + "_shifted" * shifted
-            shape = f"{kind}, {rows // 64}, {width}, {depth // slab} * {kind}::kComponents"
+    for each in formats:
+        kind, k_block = _FORMATS[each]
+        for rows, width, stage_k in tiles:
+            name = f"gemm_sm90_general_{each}_{rows}x{width}x{stage_k}" + "_shifted" * shifted
+            shape = f"{kind}, {rows // 64}, {width}, {stage_k // k_block} * {kind}::kComponents"
             start = "kShifted" if shifted else "kAligned"
             found[name] = f"prepare_shape<Shape<{shape}, Rows::{start}>>"
     return found
 
 
-def _ampere(forms: Sequence[str], side: int, stages: int, op: str = "matmul") -> dict[str, str]:
+def _sm80(kernel: str, formats: Sequence[str], side: int, stages: int) -> dict[str, str]:
     return {
-        f"{op}_ampere_{form}_{side}": f"prepare<Shape<{_FORMATS[form][0]}, {side}, {stages}>>"
-        for form in forms
+        f"gemm_sm80_{kernel}_{x}_{side}": f"prepare<Shape<{_FORMATS[x][0]}, {side}, {stages}>>"
+        for x in formats
     }
 
 
@@ -115,31 +97,30 @@ def _grayscale(kernel: str, prepare: str, *pairs: tuple[str, str]) -> dict[str, 
 
 #: The slowest to compile come first, so that the build does not end on one of them.
 FAMILIES = {
-    "matmul_fitted": Family(
+    # By the atoms of a consumer, its most tokens, and whether it adds up chunks of K in the CTA.
+    "gemm_sm90_swap_ab": Family(
         "gemm/sm90/swap_ab/kernel.cuh",
         "gemm::sm90_swap_ab",
         {
-            f"matmul_fitted_{form}_{stack}x{tokens}" + "_folding" * folds + "_grouped" * grouped: (
-                f"prepare<Shape<{_FORMATS[form][0]}, {stack}, {tokens}, {folds}, {grouped}>>"
+            f"gemm_sm90_swap_ab_{x}_{atoms}x{tokens}" + "_reducing" * adds + "_grouped" * grouped: (
+                f"prepare<Shape<{_FORMATS[x][0]}, {atoms}, {tokens}, {adds}, {grouped}>>"
             )
-            for stack, tokens, folds in ((2, 192, 0), (1, 256, 0), (1, 128, 1))
-            for form in _SIXTEEN_BIT
+            for atoms, tokens, adds in ((2, 192, 0), (1, 256, 0), (1, 128, 1))
+            for x in _SIXTEEN_BIT
             for grouped in (0, 1)
         },
         per_unit=1,
         architectures=(90,),
     ),
-    "matmul_hopper": Family(
+    "gemm_sm90_general": Family(
         "gemm/sm90/general/kernel.cuh",
         "gemm::sm90_general",
         {
-            **_hopper(_SIXTEEN_BIT, (64, 16, 256), (64, 32, 128), (64, 32, 256), (64, 64, 64)),
-            **_hopper(_SIXTEEN_BIT, (64, 64, 128), (64, 96, 64), (64, 128, 64), (64, 160, 64)),
-            **_hopper(_SIXTEEN_BIT, (64, 192, 64), (64, 224, 64), (64, 256, 64)),
-            **_hopper(_SIXTEEN_BIT, (128, 128, 64), (128, 192, 64)),
-            **_hopper(_SIXTEEN_BIT, (64, 192, 64), (64, 256, 64), shifted=True),
-            **_hopper(["pieces"], (64, 32, 64), (64, 128, 64)),
-            **_hopper(["tf32"], (64, 64, 32), (64, 256, 32)),
+            **_general(_SIXTEEN_BIT, (64, 32, 256), (64, 64, 128), (64, 128, 64)),
+            **_general(_SIXTEEN_BIT, (64, 192, 64), (64, 256, 64), (128, 128, 64)),
+            **_general(_SIXTEEN_BIT, (64, 256, 64), shifted=True),
+            **_general(["bf16x3"], (64, 32, 64), (64, 128, 64)),
+            **_general(["tf32"], (64, 64, 32), (64, 256, 32)),
         },
         per_unit=5,
         architectures=(90,),
@@ -180,95 +161,72 @@ FAMILIES = {
         {f"attention_copy_{size}": f"prepare_copy<Unsigned<{size}>>" for size in (1, 2, 4)},
         architectures=(90,),
     ),
-    "matmul_ampere": Family(
+    "gemm_sm80_multistage": Family(
         "gemm/sm80/multistage.cuh",
         "gemm::sm80_multistage",
         {
-            **_ampere(_SIXTEEN_BIT, side=64, stages=4),
-            **_ampere(_SIXTEEN_BIT, side=128, stages=3),
-            **_ampere(["pieces"], side=64, stages=2),
+            **_sm80("multistage", _SIXTEEN_BIT, side=64, stages=4),
+            **_sm80("multistage", _SIXTEEN_BIT, side=128, stages=3),
+            **_sm80("multistage", ["bf16x3"], side=64, stages=2),
         },
         per_unit=3,
     ),
-    "grouped_ampere": Family(
+    "gemm_sm80_grouped": Family(
         "gemm/sm80/grouped.cuh",
         "gemm::sm80_multistage",
         {
-            **_ampere([*_SIXTEEN_BIT, "tf32"], side=64, stages=4, op="grouped"),
-            **_ampere(_SIXTEEN_BIT, side=128, stages=3, op="grouped"),
-            **_ampere(["pieces"], side=64, stages=2, op="grouped"),
+            **_sm80("grouped", [*_SIXTEEN_BIT, "tf32"], side=64, stages=4),
+            **_sm80("grouped", _SIXTEEN_BIT, side=128, stages=3),
+            **_sm80("grouped", ["bf16x3"], side=64, stages=2),
         },
         per_unit=3,
     ),
-    "matmul_gather": Family(
-        "gemm/sm80/strided.cuh",
-        "gemm::strided",
-        {
-            f"matmul_gather_{form}_{tile[0]}x{tile[1]}": (
-                "prepare<Shape<{}, {}, {}, {}, {}, {}>>".format(
-                    _FORMATS[form][0], *tile, *gather_shares(form, tile)
-                )
-            )
-            for form in (*_SIXTEEN_BIT, "pieces")
-            for tile in GATHER_TILES
-        },
-        per_unit=5,
-    ),
-    "matmul_shallow": Family(
+    "gemm_small_k": Family(
         "gemm/sm80/small_k.cuh",
         "gemm::small_k",
         {
-            f"matmul_shallow_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
-            for form in (*_SIXTEEN_BIT, "pieces")
-            for width in SHALLOW_WIDTHS
+            f"gemm_small_k_{x}_{width}": f"prepare<{_FORMATS[x][0]}, {width}>"
+            for x in (*_SIXTEEN_BIT, "bf16x3")
+            for width in SMALL_K_WIDTHS
         },
         per_unit=5,
     ),
-    "matmul_strip": Family(
-        "gemm/sm80/skinny.cuh",
-        "gemm::skinny",
-        {
-            f"matmul_strip_{form}_{width}": f"prepare<{_FORMATS[form][0]}, {width}>"
-            for form in _SIXTEEN_BIT
-            for width in STRIP_WIDTHS
-        },
-    ),
     # By a tile's rows, the values that a lane copies at once, and whether those run across K.
-    "matmul_sliver": Family(
+    "gemm_gemv_fp32": Family(
         "gemm/sm80/gemv_fp32/kernel.cuh",
         "gemm::gemv_fp32",
         {
-            f"matmul_sliver_pieces_{height}_{run}" + "_transposed" * transposed: (
-                f"prepare<{height}, {run}, {transposed}>"
+            f"gemm_gemv_fp32_{height}_{vector}" + "_transposed" * transposed: (
+                f"prepare<{height}, {vector}, {transposed}>"
             )
-            for height in SLIVER_HEIGHTS
-            for run in (1, 4)
+            for height in GEMV_HEIGHTS
+            for vector in (1, 4)
             for transposed in (0, 1)
         },
     ),
-    "matmul_narrow": Family(
+    "gemm_sm90_skinny_fp32": Family(
         "gemm/sm90/skinny_fp32/kernel.cuh",
         "gemm::sm90_skinny_fp32",
-        {f"matmul_narrow_pieces_{width}": f"prepare<{width}>" for width in NARROW_WIDTHS},
+        {f"gemm_sm90_skinny_fp32_{width}": f"prepare<{width}>" for width in SKINNY_WIDTHS},
         architectures=(90,),
     ),
-    "matmul_tiny": Family(
+    "gemm_small_mn": Family(
         "gemm/sm80/small_mn.cuh",
         "gemm::small_mn",
-        {f"matmul_tiny_{x}": f"prepare<{_FORMATS[x][0]}>" for x in (*_SIXTEEN_BIT, "pieces")},
+        {f"gemm_small_mn_{x}": f"prepare<{_FORMATS[x][0]}>" for x in (*_SIXTEEN_BIT, "bf16x3")},
     ),
-    "matmul_pack": Family(
+    "gemm_pack": Family(
         "gemm/common/pack.cuh",
         "gemm",
-        {"matmul_pack_2": "prepare<uint16_t>", "matmul_pack_4": "prepare<uint32_t>"},
+        {"gemm_pack_2": "prepare<uint16_t>", "gemm_pack_4": "prepare<uint32_t>"},
     ),
-    "matmul_reduce": Family(
+    "gemm_reduce": Family(
         "gemm/common/split_k_reduce.cuh",
         "gemm",
         {
-            "matmul_reduce_float16": "prepare<Float16>",
-            "matmul_reduce_bfloat16": "prepare<BFloat16>",
-            "matmul_reduce_float32": "prepare<TFloat32>",
+            "gemm_reduce_float16": "prepare<Float16>",
+            "gemm_reduce_bfloat16": "prepare<BFloat16>",
+            "gemm_reduce_float32": "prepare<TFloat32>",
         },
     ),
     "reduce_rows": Family(

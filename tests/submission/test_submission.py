@@ -166,14 +166,14 @@ def test_idle_cores_build_the_other_expected_kernels(monkeypatch, tmp_path):
     monkeypatch.setattr("pmpp.submission.extension.Build.load", load)
     first, second = (Extension("own", file["FILES"], file["EXPECTED"]) for _ in range(2))
     names = file["EXPECTED"]
-    assert loads(first, "matmul_pack_2") == {"matmul_pack_2"}
+    assert loads(first, "gemm_pack_2") == {"gemm_pack_2"}
     assert loads(first, names[-1]) == {names[-1], names[0]}
     assert loads(first, names[0]) == set()
     assert loads(second, names[0]) == {names[0]}  # Already on disk, so nothing waits.
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["vadd_dense", "grayscale_rows_float32_float32", "matmul_pack_2"])
+@pytest.mark.parametrize("name", ["vadd_dense", "grayscale_rows_float32_float32", "gemm_pack_2"])
 def test_kernel_source_compiles_alone(name, tmp_path):
     file = unbuilt(name.partition("_")[0])
     source = Extension("own", file["FILES"], file["EXPECTED"]).kernel(name).cuda

@@ -8,7 +8,7 @@ from support.matmul import fp32_precision
 
 import pmpp
 from pmpp.core.op import allocate
-from pmpp.gemm import select as matmul
+from pmpp.gemm import select
 from trust.cases import OPS, Memory
 
 
@@ -22,7 +22,7 @@ def cuda_plan(case, problem=None):
         problem = problem or case.problem()
         if case.forced is None:
             return OPS[case.op].cuda(problem, case.card)
-        return matmul.plan(problem, case.card, case.forced, keep_sums=case.op != "matmul")
+        return select.plan(problem, case.card, case.forced, keep_sums=case.op != "matmul")
 
 
 def call(case, tensors, out):

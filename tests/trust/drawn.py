@@ -11,10 +11,12 @@ from dataclasses import replace
 from unittest import mock
 
 from pmpp.core.errors import Unsupported
-from pmpp.gemm import select as matmul
+from pmpp.csrc.variants import VARIANTS
+from pmpp.gemm import select
 from pmpp.gemm.packing import Scratch
 from pmpp.gemm.product import products
-from pmpp.gemm.sm90 import general as hopper
+from pmpp.gemm.sm80 import multistage
+from pmpp.gemm.sm90 import general
 from trust import calls, random_cases
 from trust.cases import OPS
 from trust.draws import FAMILY
@@ -35,7 +37,7 @@ def covering(offers):
 
 
 def offers(card, backend, op):
-    """First for a card with room for one cluster, where a block walks many tiles."""
+    """First for a card with room for one cluster, where a CTA takes many tiles."""
     cards = [replace(card, num_sms=4), card]
     cards.append(replace(card, arch=80, shared_memory=min(card.shared_memory, 166_912)))
     features = _cuda_features if backend == "cuda" else _triton_features
@@ -69,13 +71,13 @@ def _with_tilings(case):
         return
     with calls.precision_of(case):
         product, *others = products(case.problem())
-    product, rng = replace(product, keeps_sums=case.op != "matmul"), random.Random(case.seed)
+    product, rng = product._replace(keeps_sums=case.op != "matmul"), random.Random(case.seed)
     if others or product.k == 0 or (product.keeps_sums and case.card.arch != 90):
         return
-    for family in matmul.FAMILIES[:-1]:
-        if family is not hopper.FAMILY and family.accepts(product, case.card):
+    for family, accepts in select.RULES:
+        if family not in (general.FAMILY, multistage.FAMILY) and accepts(product, case.card):
             arranged = family.arrange(product, case.card, Scratch())[0]
-            found = [*family.candidates(arranged.typical(), case.card)]
+            found = [*family.candidates(arranged.representative(), case.card)]
             for tiling in rng.sample(found, min(len(found), 4)):
                 yield replace(case, name=f"{case} {tiling}", forced=tiling)
 
@@ -84,7 +86,7 @@ def _cuda_features(case):
     """Each variant, and its family's flags, choices and tilings. A number is 0, 1 or more."""
     found = set()
     for step in calls.cuda_plan(case).steps:
-        family = tuple(step.kernel.split("_")[:2])
+        family = VARIANTS[step.kernel].header
         found.add(step.kernel)
         for name, value in step.settings.items():
             if isinstance(value, bool | enum.Enum | str):

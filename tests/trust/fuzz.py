@@ -28,7 +28,7 @@ def check(case, device, guarded=True):
 
 
 def on_any_card(case):
-    """A third of the CUDA cases are planned for a few multiprocessors.
+    """A third of the CUDA cases are planned for a few SMs.
 
     A small problem then takes the tiles and the many waves of a large one, and must keep its bits.
     """

@@ -13,7 +13,7 @@ from support.grayscale import DTYPES
 
 from pmpp.core.card import H100
 from pmpp.csrc.variants import VARIANTS
-from pmpp.gemm.sm90.general import launch as hopper
+from pmpp.gemm.sm90.general.launch import Store
 from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
 from pmpp.triton_ops.matmul import configs
 from trust import calls, drawn, sanitize, variants, workers
@@ -56,30 +56,24 @@ def test_every_cuda_variant_is_reached(cases):
     assert {name for op in ops for name, *_ in reached(cases, op)} == set(VARIANTS)
 
 
-def test_every_hopper_tiling_walks_several_tiles_round_its_ring(cases):
+def test_every_general_tiling_wraps_its_pipeline_over_several_tiles(cases):
     wrapped = set()
     for case in cases["cuda", "matmul"]:
         for step in calls.cuda_plan(case).steps:
-            if "hopper" in step.kernel and case.forced:
+            if "sm90_general" in step.kernel and case.forced:
                 assert step.settings["blocks"] == step.settings["cluster_size"]
-                if variants.wraps_its_ring(step.settings):
-                    wrapped.add((step.kernel.split("_")[2], case.forced, "shifted" in step.kernel))
+                if variants.wraps_its_pipeline(step.settings):
+                    wrapped.add((step.kernel.split("_")[3], case.forced, "shifted" in step.kernel))
     known = {(form, tiling, False) for form in TILINGS for tiling in TILINGS[form]}
     known |= {(form, tiling, True) for form in ("float16", "bfloat16") for tiling in SHIFTED}
     assert known - wrapped == set()
 
 
-def test_every_hopper_kernel_takes_every_store_that_it_has(cases):
-    found, store = reached(cases, "matmul"), hopper.Store
-    assert {each[1] for each in found if "hopper" in each[0]} == set(store)
-    for form in TILINGS:
-        narrow = "16" in form
-        for tilings, suffix in (TILINGS[form], ""), (SHIFTED * narrow, "_shifted"):
-            for tiling in tilings:
-                name = f"matmul_hopper_{form}_{tiling.rows}x{tiling.width}x{tiling.depth}{suffix}"
-                stores = [store.TMA, store.STAGED] * narrow + [store.DIRECT] * tiling.roomy
-                stores += [store.TRANSPOSED] * tiling.transposed
-                assert {(name, each) for each in stores} <= found
+def test_every_general_variant_takes_every_store_that_it_has(cases):
+    found = reached(cases, "matmul")
+    for name in registered("gemm_sm90_general"):
+        stores = Store if "float16" in name else [Store.DIRECT]
+        assert {(name, each) for each in stores} <= found
 
 
 def test_every_triton_matmul_config_is_reached(cases):

@@ -10,18 +10,11 @@ from support import vadd as vadd_cases
 from support.matmul import BFLOAT, FLOAT, HALF
 
 from pmpp.core.geometry import ceil_div
-from pmpp.csrc.variants import GATHER_TILES, SHALLOW_WIDTHS, SLIVER_HEIGHTS
+from pmpp.csrc.variants import GEMV_HEIGHTS, SMALL_K_WIDTHS
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.product import products
-from pmpp.gemm.sm80 import gemv_fp32 as sliver
-from pmpp.gemm.sm80 import multistage as ampere
-from pmpp.gemm.sm80 import skinny as strip
-from pmpp.gemm.sm80 import small_k as shallow
-from pmpp.gemm.sm80 import small_mn as tiny
-from pmpp.gemm.sm80 import strided as gather
-from pmpp.gemm.sm90 import general as hopper
-from pmpp.gemm.sm90 import skinny_fp32 as narrow
-from pmpp.gemm.sm90 import swap_ab as fitted
+from pmpp.gemm.product import K_BLOCK, products
+from pmpp.gemm.sm80 import gemv_fp32, multistage, small_k, small_mn
+from pmpp.gemm.sm90 import general, skinny_fp32, swap_ab
 from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
 from trust import drawn
 from trust.calls import cuda_plan, precision_of
@@ -31,13 +24,13 @@ from trust.cases import OPS, Case, Layout
 FORMATS = {
     "float16": (HALF, False),
     "bfloat16": (BFLOAT, False),
-    "pieces": (FLOAT, False),
+    "bf16x3": (FLOAT, False),
     "tf32": (FLOAT, True),
 }
 
 
 def cases(card):
-    """Every case for a GPU like `card`. They are planned for few multiprocessors."""
+    """Every case for a GPU like `card`. They are planned for few SMs."""
     found = [*_cuda_matmul(card), *_odd_matmul(card), *_triton_matmul(card)]
     for backend in "cuda", "triton":
         found += drawn.covering(_vadd(replace(card, num_sms=1), backend))
@@ -68,8 +61,8 @@ def instances(case):
     }
 
 
-def wraps_its_ring(settings):
-    """Whether a Hopper launch has several tiles, and more steps in all than stages."""
+def wraps_its_pipeline(settings):
+    """Whether a launch of sm90_general has several tiles, and more steps in all than stages."""
     (height, width), batch = settings["tile"], settings["batch"]
     tiles = ceil_div(settings["m"], height) * ceil_div(settings["n"], width) * batch[0]
     return tiles > 1 and tiles * settings["k_steps"] > settings["stages"]
@@ -193,13 +186,13 @@ def _matmul(backend, form, name, scene, tile, card, forced):
 
 
 def _may_take(case):
-    """Whether the planner would weigh the case's Hopper tiling, given more K and more blocks."""
+    """Whether the planner would weigh the case's sm90_general tiling, given more K and more SMs."""
     with precision_of(case):
-        product, _ = hopper.arrange(next(products(case.problem())), case.card, Scratch())
-    deep = replace(
-        product, k=product.k + 4096, chunk=1 << 17 if product.k <= product.chunk else 256
+        product, _ = general.arrange(next(products(case.problem())), case.card, Scratch())
+    deep = product._replace(
+        k=product.k + 4096, chunk=1 << 17 if product.k <= product.chunk else 256
     )
-    found = hopper.candidates(deep, replace(case.card, num_sms=1000))
+    found = general.candidates(deep, replace(case.card, num_sms=1000))
     splits = case.forced.splits
     return product.k > 0 and any(
         each._replace(splits=splits) == case.forced for each in found if each.splits >= splits
@@ -208,9 +201,9 @@ def _may_take(case):
 
 def _cuda_matmul(card):
     tilings = [
-        (form, ampere.Tiling(side)) for form in ("float16", "bfloat16") for side in (64, 128)
+        (form, multistage.Tiling(side)) for form in ("float16", "bfloat16") for side in (64, 128)
     ]
-    tilings.append(("pieces", ampere.Tiling(64)))
+    tilings.append(("bf16x3", multistage.Tiling(64)))
     if card.arch == 90:
         tilings += [(form, tiling) for form in TILINGS for tiling in TILINGS[form]]
         tilings += [(form, tiling) for form in ("float16", "bfloat16") for tiling in SHIFTED]
@@ -222,22 +215,22 @@ def _cuda_matmul(card):
         ):
             name = list(SCENES)[(index + turn) % len(SCENES)]
             forced = tiling._replace(splits=2) if name == "split K" else tiling
-            if isinstance(tiling, ampere.Tiling):
-                tile, few = (tiling.side, tiling.side, ampere.DEPTH), card
-            else:  # One cluster walks all the tiles, so its ring wraps.
-                sides = tiling.cluster_tile[:: -1 if tiling.transposed else 1]
-                tile, few = (*sides, tiling.depth), replace(card, num_sms=tiling.blocks)
+            if isinstance(tiling, multistage.Tiling):
+                tile, few = (tiling.side, tiling.side, K_BLOCK), card
+            else:  # One cluster takes all the tiles, so its pipeline wraps.
+                tile = (*tiling.cluster_tile, tiling.stage_k)
+                few = replace(card, num_sms=tiling.cluster_size)
             case = _matmul("cuda", form, name, SCENES[name], tile, few, forced)
-            if case.op != "matmul" and (isinstance(tiling, ampere.Tiling) or "16" not in form):
+            if case.op != "matmul" and (isinstance(tiling, multistage.Tiling) or "16" not in form):
                 continue
-            if isinstance(tiling, ampere.Tiling):
+            if isinstance(tiling, multistage.Tiling):
                 if "shifted" not in name and "skewed" not in name:
                     yield case, {*instances(case), (FORMATS[form][0].itemsize, tiling, name)}
             elif _may_take(case):
-                (step,) = (each for each in cuda_plan(case).steps if "hopper" in each.kernel)
+                (step,) = (each for each in cuda_plan(case).steps if "sm90_general" in each.kernel)
                 # fp16 and bf16 differ only in arithmetic, so they share the scenes between them.
                 features = {*instances(case), (step.kernel.replace("bfloat", "float"), name)}
-                if wraps_its_ring(step.settings):
+                if wraps_its_pipeline(step.settings):
                     features.add((form, tiling, step.kernel))
                 yield case, features
 
@@ -246,70 +239,61 @@ def _cuda_matmul(card):
 
 def _odd_matmul(card):
     """The kernels for odd products, and each way in which chunks meet."""
-    few = replace(card, num_sms=1)  # One block walks all tiles, and reuses every slot.
-    names = ["plain", "transposed", "odd", "packed", "few rows", "odd residual", "fp32 result"]
-    turns = itertools.cycle(names)
-    for form in "float16", "bfloat16", "pieces":
-        for tile, name in zip([*GATHER_TILES] * 2, turns, strict=False):
-            yield _matmul("cuda", form, name, SCENES[name], (*tile, 192), few, gather.Tiling(*tile))
-        for width, (layouts, k) in itertools.product(SHALLOW_WIDTHS, [("ntn", 14), ("ooo", 27)]):
+    few = replace(card, num_sms=1)  # One CTA takes all tiles, and reuses every stage.
+    for form in "float16", "bfloat16", "bf16x3":
+        for width, (layouts, k) in itertools.product(SMALL_K_WIDTHS, [("ntn", 14), ("ooo", 27)]):
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-            tiling = shallow.Tiling(32, width)
-            yield _matmul("cuda", form, "shallow", scene, (53, width + 6, k), card, tiling)
+            tiling = small_k.Tiling(32, width)
+            yield _matmul("cuda", form, "small K", scene, (53, width + 6, k), card, tiling)
         for layouts, sizes, tiling in [
-            ("ntn", (1, 1, 601), tiny.Tiling()),
-            ("ooo", (3, 2, 3), tiny.Tiling()),
-            ("ntn", (4, 1, 32), tiny.Tiling()),
-            ("tnt", (5, 19, 277), tiny.Tiling()),
-            ("ono", (2, 2, 17001), tiny.Tiling(folds=True)),
+            ("ntn", (1, 1, 601), small_mn.Tiling()),
+            ("ooo", (3, 2, 3), small_mn.Tiling()),
+            ("ntn", (4, 1, 32), small_mn.Tiling()),
+            ("tnt", (5, 19, 277), small_mn.Tiling()),
+            ("ono", (2, 2, 17001), small_mn.Tiling(reduces_in_cta=True)),
         ]:
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(3, 3))
-            yield _matmul("cuda", form, "tiny", scene, sizes, card, tiling)
-    for (form, layouts, sizes), warps in zip(
+            yield _matmul("cuda", form, "small result", scene, sizes, card, tiling)
+    for (height, layouts, sizes), (workers, reduces) in zip(
         itertools.product(
-            ["float16", "bfloat16"], ["ntn", "nnn", "ttn", "ooo"], [(5, 21, 1100), (37, 12, 1100)]
-        ),
-        itertools.cycle([1, 4, 16]),
-    ):
-        scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-        yield _matmul("cuda", form, "strip", scene, sizes, card, strip.Tiling(warps))
-    for (height, layouts, sizes), (workers, folds) in zip(
-        itertools.product(
-            SLIVER_HEIGHTS,
+            GEMV_HEIGHTS,
             ["ntn", "nnn", "ttn", "ooo"],
             [(5, 20, 1100), (3, 21, 1101), (36, 11, 1100), (37, 1, 1101)],
         ),
         itertools.cycle([(1, True), (2, False), (4, True), (1, False), (4, False)]),
     ):
         scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-        tiling = sliver.Tiling(height, height // 2, workers, folds)
-        yield _matmul("cuda", "pieces", "sliver", scene, sizes, card, tiling)
+        tiling = gemv_fp32.Tiling(height, height // 2, workers, reduces)
+        yield _matmul("cuda", "bf16x3", "gemv", scene, sizes, card, tiling)
     chunked = Scene("ntn", "bias relu", lambda *given: given)
     for chunks in 33, 1025, 8193:
         yield _matmul(
-            "cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, tiny.Tiling()
+            "cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, small_mn.Tiling()
         )
     if card.arch == 90:
         wide = [("ptn", (70, 11, 1100)), ("top", (72, 35, 1100))]
         wide += [("otn", (5, 130, 1100)), ("nnn", (37, 132, 1100)), ("tnn", (3, 132, 1101))]
         wide.append(("non", (19, 131, 1100)))
-        for index, (tiling, (layouts, sizes)) in enumerate(itertools.product(narrow.TILINGS, wide)):
+        for index, (tiling, (layouts, sizes)) in enumerate(
+            itertools.product(skinny_fp32.TILINGS, wide)
+        ):
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(2,))
-            tiling = tiling._replace(folds=index % 3 > 0)
-            yield _matmul("cuda", "pieces", "narrow", scene, sizes, few, tiling)
+            tiling = tiling._replace(reduces_in_cta=index % 3 > 0)
+            yield _matmul("cuda", "bf16x3", "skinny", scene, sizes, few, tiling)
         for layouts, sizes, tiling in [
-            ("ntn", (251, 200, 136), fitted.Tiling(104, consumers=2)),
-            ("nnn", (301, 264, 72), fitted.Tiling(152, stack=2, consumers=2, ping_pong=True)),
-            ("tnn", (320, 192, 200), fitted.Tiling(128, stack=2, consumers=2)),
-            ("tnn", (320, 192, 256), fitted.Tiling(192, slabs=2)),
+            ("ntn", (251, 200, 136), swap_ab.Tiling(104, consumers=2)),
+            ("nnn", (301, 264, 72), swap_ab.Tiling(152, atoms=2, consumers=2, ping_pong=True)),
+            ("tnn", (320, 192, 200), swap_ab.Tiling(128, atoms=2, consumers=2)),
+            ("tnn", (320, 192, 256), swap_ab.Tiling(192, k_blocks=2)),
         ]:
             scene = Scene(layouts, "bias", lambda *given: given, batch=(2,))
             yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
         kept, shifted = chunked._replace(epilogue="relu keep"), chunked._replace(layouts="onn")
-        folding = SHIFTED[0]._replace(folds=True)
-        few = replace(card, num_sms=folding.blocks)
+        few = replace(card, num_sms=SHIFTED[0].cluster_size)
         yield _matmul("cuda", "bfloat16", "kept chunks", kept, (9, 21, 1032), few, None)
-        yield _matmul("cuda", "float16", "folded", shifted, (248, 24, 1032), few, folding)
+        yield _matmul(
+            "cuda", "float16", "shifted chunks", shifted, (248, 24, 1032), few, SHIFTED[0]
+        )
 
 
 def _triton_matmul(card):
@@ -323,12 +307,12 @@ def _triton_matmul(card):
     kinds = [("float16", name, few) for name in ("plain", "residual", "packed")]
     kinds += [("bfloat16", "transposed", few), ("tf32", "plain", few), ("tf32", "odd", few)]
     kinds += [("bfloat16", "odd", few), ("bfloat16", "odd", before_hopper)]
-    kinds += [("pieces", "plain", few), ("pieces", "packed", few)]
-    kinds += [("pieces", "plain", before_hopper)]
+    kinds += [("bf16x3", "plain", few), ("bf16x3", "packed", few)]
+    kinds += [("bf16x3", "plain", before_hopper)]
     kinds = [(form, name, long[name], planned) for form, name, planned in kinds]
     kinds += [
-        ("pieces", "short", short, few),
-        ("pieces", "short", short._replace(layouts="oto"), few),
+        ("bf16x3", "short", short, few),
+        ("bf16x3", "short", short._replace(layouts="oto"), few),
     ]
     kinds += [("float16", "short", short, few)]
     for form, name, scene, planned in kinds:
@@ -345,7 +329,7 @@ def _triton_matmul(card):
     # The launcher decides these by itself.
     for form, name, sizes in (
         ("float16", "split K", (13, 24, 8200)),
-        ("pieces", "split K", (13, 24, 2056)),
+        ("bf16x3", "split K", (13, 24, 2056)),
         ("bfloat16", "packed", (257, 259, 1013)),
         ("bfloat16", "few rows", (5, 72, 520)),
         ("float16", "fp32 result", (72, 72, 136)),

@@ -1,48 +1,60 @@
-"""Sums K in spans: each has blocks of its own, and a reduce step adds up their fp32 results."""
+"""Split-K: each slice of K has CTAs of its own, and a reduce step adds up their fp32 partials."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from pmpp.core.geometry import ceil_div, round_up
 from pmpp.core.plan import Buffer, Step
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.product import ACTIVATIONS, RUN, Product, View
+from pmpp.gemm.product import ACTIVATIONS, K_BLOCK, PARTIALS_VECTOR, Product, View
 from pmpp.problems.matmul import RADIX
 
-#: A shorter span spends more on partial sums than it gains in blocks.
-MIN_SPAN = 512
-#: The reduce kernel gives a sum to one block, and each thread a group of `RADIX` of its parts. A
-#: block takes longer over more groups than these than a second launch does.
-MOST_GROUPS = 128
+#: A shorter slice spends more on its partials than it gains in CTAs.
+MIN_SLICE = 512
+#: The reduce kernel gives each result to one CTA, and each thread `RADIX` of its partials. With
+#: more such groups than these, a second launch is faster than one CTA.
+MAX_GROUPS = 128
 
 
-def most_splits(product: Product) -> int:
-    """Into how many spans a family may cut K of its own accord. Their sums fit in the operands."""
+def max_splits(product: Product) -> int:
+    """The most slices that a family may choose. Their partials are no larger than the operands."""
     if product.batch_invariant:
         return 1
-    return max(min(product.k // MIN_SPAN, product.operand_bytes // product.part_bytes), 1)
+    return max(min(product.k // MIN_SLICE, product.operand_bytes // product.partials_bytes), 1)
 
 
-def span_of(product: Product, splits: int = 1, unit: int = 64) -> int:
-    """The terms in a span: a chunk, or fewer for `splits`, and then a multiple of `unit`."""
+def slice_length(product: Product, splits: int = 1, unit: int = K_BLOCK) -> int:
+    """The terms in a slice: a chunk, or fewer for `splits`, and then a multiple of `unit`."""
     if product.batch_invariant or splits == 1:
         return product.chunk
     return min(product.chunk, round_up(ceil_div(product.k, splits), unit))
 
 
-def partial(product: Product, count: int, scratch: Scratch) -> Product:
-    """The product whose `out` is the fp32 sums of `count` spans, in aligned rows of scratch.
+def in_slices(
+    product: Product, slice_k: int, scratch: Scratch, launch: Callable[[Product, int], Step]
+) -> list[Step]:
+    """The steps for a kernel whose tiles sum `slice_k` terms each.
 
-    Its outer batch index is `outer * count + span`. The operands still step by `outer` alone.
+    `launch` gets the number of slices, with `product` if that is 1 and else with its `partials`.
+    """
+    slices = ceil_div(product.k, slice_k)
+    if slices == 1:
+        return [launch(product, 1)]
+    first = partials(product, slices, scratch)
+    return [launch(first, slices), *_reduce(product, first.out, slices, scratch)]
+
+
+def partials(product: Product, slices: int, scratch: Scratch) -> Product:
+    """The product whose `out` is the fp32 partials of `slices` slices, in aligned rows of scratch.
+
+    Its outer batch index is `outer * slices + slice`. The operands still step by `outer` alone.
     """
     inner, outer = product.batch
-    row = 4 * round_up(product.n, RUN)
+    row = 4 * round_up(product.n, PARTIALS_VECTOR)
     matrix = product.m * row
-    parts = View(scratch.take(outer * count * inner * matrix), 4, row, 4, matrix, inner * matrix)
-    return replace(
-        product,
-        batch=(inner, outer * count),
-        out=parts,
+    out = View(scratch.take(outer * slices * inner * matrix), 4, row, 4, matrix, inner * matrix)
+    return product._replace(
+        batch=(inner, outer * slices),
+        out=out,
         bias=None,
         residual=None,
         activation=None,
@@ -50,49 +62,34 @@ def partial(product: Product, count: int, scratch: Scratch) -> Product:
     )
 
 
-def in_spans(
-    product: Product, span: int, scratch: Scratch, launch: Callable[[Product, int], Step]
-) -> list[Step]:
-    """The steps for a kernel that sums `span` terms at a time.
-
-    `launch(product, count)` gets `product` and 1, or its `partial` and the number of spans.
-    """
-    count = ceil_div(product.k, span)
-    if count == 1:
-        return [launch(product, 1)]
-    sums = partial(product, count, scratch)
-    return [launch(sums, count), *reduce(product, sums.out, count, scratch)]
+def epilogue_only(product: Product) -> Step:
+    """The step for K = 0, which is a reduction of no partials."""
+    return _reduce_step(product, product.out, 0, 1)
 
 
-def reduce(product: Product, parts: View, count: int, scratch: Scratch) -> list[Step]:
-    """The steps that add up the `count` sums of a `partial`, and finish `product`."""
-    if count <= RADIX * MOST_GROUPS:
-        return [_reduce(product, parts, count, count)]
+def _reduce(product: Product, source: View, count: int, scratch: Scratch) -> list[Step]:
+    """The steps that add up `count` partials, and apply `product`'s epilogue."""
+    if count <= RADIX * MAX_GROUPS:
+        return [_reduce_step(product, source, count, count)]
     subtrees = ceil_div(count, RADIX**2)
-    fewer = partial(product, subtrees, scratch)
-    return [_reduce(fewer, parts, count, RADIX**2), *reduce(product, fewer.out, subtrees, scratch)]
+    fewer = partials(product, subtrees, scratch)
+    first = _reduce_step(fewer, source, count, RADIX**2)
+    return [first, *_reduce(product, fewer.out, subtrees, scratch)]
 
 
-def empty_sum(product: Product) -> Step:
-    return _reduce(product, product.out, 0, 1)
-
-
-def _reduce(product: Product, parts: View, count: int, subtree: int) -> Step:
-    """Each matrix of `out` gets the sum of `subtree` of the `count` parts."""
-    groups = 1
-    while groups * RADIX < subtree:
-        groups *= 2
-    buffers = [parts.buffer, *product.epilogue_buffers()]
+def _reduce_step(product: Product, source: View, count: int, subtree: int) -> Step:
+    """Each matrix of `out` gets the sum of `subtree` of the `count` partials."""
+    buffers = [source.buffer, *product.epilogue_buffers()]
     settings = {
         **product.epilogue_settings(),
         "batch": product.batch,
-        "parts": parts.strided(product.n),
+        "parts": source.tensor_ref(product.n),
         "count": count,
         "subtree": subtree,
-        "groups": groups,
+        "groups": 1 << (ceil_div(subtree, RADIX) - 1).bit_length(),
         "second": 0,
     }
     if product.keeps_sums:
         settings.update(activation=0, second=ACTIVATIONS.index(product.activation))
         buffers.append(Buffer("second", product.out.buffer.offset))
-    return Step(f"matmul_reduce_{str(product.dtype).removeprefix('torch.')}", buffers, settings)
+    return Step(f"gemm_reduce_{str(product.dtype).removeprefix('torch.')}", buffers, settings)

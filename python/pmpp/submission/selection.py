@@ -11,10 +11,8 @@ import torch
 from pmpp.catalog import OPS
 from pmpp.core.card import H100
 from pmpp.csrc.variants import FAMILIES
-from pmpp.gemm import select as matmul
+from pmpp.gemm import select
 from pmpp.gemm.product import products
-from pmpp.gemm.sm80 import multistage as ampere
-from pmpp.gemm.sm90 import general as hopper
 from pmpp.submission import sources
 from pmpp.submission.contract import CONTRACTS
 from pmpp.submission.sizes import SIZES, shapes_of
@@ -23,19 +21,8 @@ from pmpp.submission.sizes import SIZES, shapes_of
 _GENERAL = {
     "vadd": ("vadd_dense", "vadd_rows"),
     "grayscale": ("grayscale_rows", "grayscale_strided"),
-    "matmul": ("matmul_hopper", "matmul_ampere", "matmul_pack", "matmul_reduce"),
+    "matmul": ("gemm_sm90_general", "gemm_sm80_multistage", "gemm_pack", "gemm_reduce"),
 }
-
-_MATMUL_PLANNER = '''\
-"""The CUDA plan for a matmul, among the families of kernels that this file holds."""
-
-from functools import partial
-
-from pmpp.gemm import planner
-{imports}
-
-plan = partial(planner.plan, ({families}))
-'''
 
 
 def expected(op: str) -> list[str]:
@@ -90,11 +77,20 @@ def _table_of(keys: list[str]) -> str:
 
 
 def _matmul_planner() -> str:
-    used = {hopper.FAMILY, ampere.FAMILY}
+    """The source of `select.plan` and what it needs, less the rules of other families."""
+    used = {family for family, _ in select.RULES[-2:]}  # Those that take any product.
     for problem in _problems("matmul"):
-        used.update(matmul.planner.family_for(matmul.FAMILIES, x, H100) for x in products(problem))
-    # A family's module, or package, is the one that defines its tilings.
-    paths = [each.tiling.__module__.split(".")[2:4] for each in matmul.FAMILIES if each in used]
-    imports = "\n".join(f"from pmpp.gemm.{arch} import {module}" for arch, module in paths)
-    listed = ", ".join(f"{module}.FAMILY" for _, module in paths)
-    return _MATMUL_PLANNER.format(imports=imports, families=listed)
+        used.update(select.family_for(each, H100) for each in products(problem))
+    module: Any = ast.parse(sources.read("gemm/select.py"))
+    needed, kept = {"plan"}, []
+    for node in reversed(module.body):  # Each name is defined before it is used.
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            node.names = [each for each in node.names if each.name in needed]
+            kept += [node] * bool(node.names)
+        elif isinstance(node, ast.AnnAssign) or getattr(node, "name", None) in needed:
+            if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Tuple):
+                rows = zip(node.value.elts, select.RULES, strict=True)
+                node.value.elts = [row for row, (family, _) in rows if family in used]
+            kept.append(node)
+            needed.update(each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+    return "\n\n".join(map(ast.unparse, reversed(kept))) + "\n"

@@ -1,59 +1,44 @@
 """Every kernel and tiling of the CUDA matmul, forced alone, gives the same right bits."""
 
 import functools
-import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 from support import Guarded, assert_same_bits
+from support.forced import planned_by
 from support.matmul import BFLOAT, FLOAT, HALF, fp32_precision, normal, oracle, problem_of
 
 import pmpp
+from pmpp.catalog import OPS
 from pmpp.core.card import card_of
-from pmpp.gemm import select as planner
+from pmpp.gemm import select
 from pmpp.gemm.packing import Scratch
 from pmpp.gemm.product import products
-from pmpp.gemm.sm80 import multistage as ampere
+from pmpp.gemm.sm80 import multistage
 
 pytestmark = pytest.mark.gpu
 
-_plan = planner.plan
-_fresh_strides = itertools.count(1 << 40)
 TOLERANCE = {HALF: 4e-4, BFLOAT: 3e-3, FLOAT: 3e-7}
 
 
 def tilings_for(problem, keeps_sums=False):
     """The candidates of every family that accepts the problem."""
     card, found = card_of(torch.device("cuda", 0)), []
-    product = replace(next(products(problem)), keeps_sums=keeps_sums)
-    for family in planner.FAMILIES:
-        if family.accepts(product, card):
-            found += family.candidates(family.arrange(product, card, Scratch())[0].typical(), card)
+    product = next(products(problem))._replace(keeps_sums=keeps_sums)
+    for family in dict.fromkeys(each for each, accepts in select.RULES if accepts(product, card)):
+        arranged, _ = family.arrange(product, card, Scratch())
+        found += family.candidates(arranged.representative(), card)
     return found
 
 
-def fresh(a):
-    """Plans are cached by strides, so a new stride for a dimension of one gets a new plan."""
-    return a.as_strided((1, *a.shape), (next(_fresh_strides), *a.stride()))
-
-
-def each_result(monkeypatch, a, b, *addends, offset=0, **options):
+def each_result(a, b, *addends, offset=0, **options):
     """Yields each tiling with its result, after checking the guard bytes around that."""
     shape = (a.to("meta") @ b.to("meta")).shape
     guarded = Guarded(shape, a.dtype, "cuda", offset=offset)
     problem = problem_of(a, b, *addends, out=guarded.tensor, **options)
     for tiling in tilings_for(problem):
-        planned = []
-
-        def forced(problem, card, tiling=tiling, planned=planned):
-            planned.append(tiling)
-            return _plan(problem, card, tiling)
-
-        monkeypatch.setattr(planner, "plan", forced)
-        out = guarded.tensor.fill_(torch.nan)
-        pmpp.matmul(fresh(a), b, *addends, **options, backend="cuda", out=out[None])
-        assert set(planned) == {tiling}
+        forced = planned_by(OPS["matmul"], functools.partial(select.plan, tiling=tiling))
+        out = forced(a, b, *addends, **options, backend="cuda", out=guarded.tensor.fill_(torch.nan))
         guarded.assert_intact()
         yield tiling, out
 
@@ -83,7 +68,7 @@ CASES = {
     },
     "a weight's gradient": (BFLOAT, "tn", (2,), 448, 1344, 1003, "bias", 0),
     "a weight's gradient in chunks": (HALF, "tn", (), 320, 192, 4352, "gelu", 0),
-    "transposed store": (HALF, "nn", (2,), 1001, 1208, 840, "silu", 0),
+    "ragged M": (HALF, "nn", (2,), 1001, 1208, 840, "silu", 0),
     "few rows": (BFLOAT, "nt", (), 5, 520, 4096, "", 0),
     "packed": (BFLOAT, "nn", (), 2050, 2501, 333, "", 0),
     "one stage, two batch axes": (BFLOAT, "nn", (2, 2), 1100, 2408, 64, "bias residual", 0),
@@ -96,14 +81,14 @@ CASES = {
     "tiny": (HALF, "to", (5, 3), 3, 4, 1111, "bias relu residual", 1),
     "tiny, in groups of chunks": (BFLOAT, "on", (2,), 2, 2, 140001, "bias", 0),
     "tiny tiles": (HALF, "nn", (), 19, 11, 300001, "bias silu residual", 1),
-    "strip": (BFLOAT, "ot", (2,), 37, 13, 2101, "bias gelu residual", 1),
-    "strip of few rows": (HALF, "nn", (), 3, 301, 1300, "bias", 0),
+    "unaligned and thin": (BFLOAT, "ot", (2,), 37, 13, 2101, "bias gelu residual", 1),
+    "unaligned, few rows": (HALF, "nn", (), 3, 301, 1300, "bias", 0),
     "fp32, dots in groups of chunks": (FLOAT, "nn", (), 3, 4, 70001, "bias relu", 0),
-    "fp32, narrow and copied": (FLOAT, "nn", (), 47, 1501, 4192, "bias", 0),
+    "fp32, skinny and copied": (FLOAT, "nn", (), 47, 1501, 4192, "bias", 0),
     "fp32, tiny": (FLOAT, "nt", (7,), 5, 8, 600, "residual", 0),
-    "shallow": (BFLOAT, "ot", (3,), 301, 43, 29, "bias gelu residual", 1),
-    "shallow pairs": (HALF, "nt", (2, 2), 30, 150, 14, "", 0),
-    "fp32, shallow": (FLOAT, "nn", (), 555, 70, 10, "bias", 0),
+    "small K": (BFLOAT, "ot", (3,), 301, 43, 29, "bias gelu residual", 1),
+    "small K in pairs": (HALF, "nt", (2, 2), 30, 150, 14, "", 0),
+    "fp32, small K": (FLOAT, "nn", (), 555, 70, 10, "bias", 0),
     "fp32, few rows": (FLOAT, "nn", (2,), 5, 301, 2100, "bias relu", 1),
     "fp32, few rows, pairs": (FLOAT, "nt", (), 13, 1000, 1100, "", 0),
     "fp32, two rows": (FLOAT, "nt", (), 2, 523, 2052, "bias gelu", 0),
@@ -111,10 +96,10 @@ CASES = {
     "fp32, few columns along M": (FLOAT, "tt", (), 300, 7, 9001, "bias", 0),
     "fp32, few sums": (FLOAT, "on", (), 61, 29, 777, "silu residual", 1),
     "fp32, few columns": (FLOAT, "no", (), 70, 11, 9001, "residual", 0),
-    "fp32, narrow": (FLOAT, "nt", (), 3, 3100, 1096, "bias gelu", 0),
-    "fp32, narrow in chunks": (FLOAT, "no", (2,), 700, 4, 9004, "bias", 1),
-    "fp32, narrow and cut": (FLOAT, "nt", (), 7, 3100, 1096, "", 0),
-    "fp32, narrow along N": (FLOAT, "on", (2,), 41, 9004, 131, "bias residual", 1),
+    "fp32, skinny": (FLOAT, "nt", (), 3, 3100, 1096, "bias gelu", 0),
+    "fp32, skinny in chunks": (FLOAT, "no", (2,), 700, 4, 9004, "bias", 1),
+    "fp32, skinny and packed": (FLOAT, "nt", (), 7, 3100, 1096, "", 0),
+    "fp32, skinny along N": (FLOAT, "on", (2,), 41, 9004, 131, "bias residual", 1),
     "fp32, low rank": (FLOAT, "nt", (), 333, 13, 9004, "", 0),
     "fp32, low rank along M": (FLOAT, "tn", (2, 2), 260, 20, 1111, "bias relu", 0),
     "fp32, wide": (FLOAT, "nn", (), 9, 300, 30, "bias", 0),
@@ -131,7 +116,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_tiling_gives_the_same_bits(case, monkeypatch):
+def test_every_tiling_gives_the_same_bits(case):
     dtype, layouts, batch, m, n, k, epilogue, offset = CASES[case]
     a, b = operand(batch, m, k, dtype, layouts[0]), operand(batch, k, n, dtype, layouts[1])
     a[..., 1, :], b[..., 1] = 0, -1
@@ -139,7 +124,7 @@ def test_every_tiling_gives_the_same_bits(case, monkeypatch):
     addends = draw(n) if "bias" in words else None, draw(m, n) if "residual" in words else None
     activation = next(iter(words - {"bias", "residual"}), None)
 
-    results = each_result(monkeypatch, a, b, *addends, offset=offset, activation=activation)
+    results = each_result(a, b, *addends, offset=offset, activation=activation)
     first = next(results)[1].clone()
     assert error(first, oracle(a, b, *addends, activation)) < TOLERANCE[dtype]
     for _, result in results:
@@ -147,9 +132,9 @@ def test_every_tiling_gives_the_same_bits(case, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "case", ["ragged nt", "transposed store", "few rows", "packed", "shifted a and skewed out"]
+    "case", ["ragged nt", "ragged M", "few rows", "packed", "shifted a and skewed out"]
 )
-def test_every_tiling_can_keep_the_activations_input(case, monkeypatch):
+def test_every_tiling_can_keep_the_activations_input(case):
     if card_of(torch.device("cuda", 0)).arch != 90:
         pytest.skip("only the Hopper kernel has a second output")
     dtype, layouts, batch, m, n, k, *_ = CASES[case]
@@ -157,14 +142,13 @@ def test_every_tiling_can_keep_the_activations_input(case, monkeypatch):
     sums = pmpp.matmul(a, b, backend="cuda")
     expected = pmpp.matmul(a[..., :0], b[..., :0, :], sums, activation="gelu", backend="cuda")
     for tiling in tilings_for(problem_of(a, b), keeps_sums=True):
-        if isinstance(tiling, ampere.Tiling):
+        if isinstance(tiling, multistage.Tiling):
             continue
-        monkeypatch.setattr(planner, "plan", functools.partial(_plan, tiling=tiling))
-        pair = torch.ops.pmpp._matmul_activated(
-            fresh(a), b, None, activation="gelu", backend="cuda"
-        )
+        planner = functools.partial(select.plan, tiling=tiling, keep_sums=True)
+        forced = planned_by(OPS["_matmul_activated"], planner)
+        pair = forced(a, b, None, activation="gelu", backend="cuda")
         for actual, right in zip(pair, (sums, expected), strict=True):
-            assert_same_bits(actual[0], right)
+            assert_same_bits(actual, right)
             actual.fill_(torch.nan)  # The next tiling gets this memory.
 
 
@@ -178,64 +162,64 @@ def test_operands_that_share_memory_give_the_bits_of_copies(dtype, m, n):
     assert_same_bits(pmpp.matmul(a, b, backend="cuda"), expected)
 
 
-def test_each_tiling_alone_leaves_no_gap(monkeypatch):
+def test_each_tiling_alone_leaves_no_gap():
     a, b = (torch.ones(shape, dtype=HALF, device="cuda") for shape in ((129, 65), (65, 257)))
-    for tiling, result in each_result(monkeypatch, a, b):
+    for tiling, result in each_result(a, b):
         assert result.eq(65).all(), tiling
 
 
-def test_a_shifted_row_takes_nothing_from_its_neighbours(monkeypatch):
+def test_a_shifted_row_takes_nothing_from_its_neighbours():
     a = torch.ones(2048, 77, dtype=HALF, device="cuda")
     a[1::2] = torch.inf
-    for _, result in each_result(monkeypatch, a, a.new_ones(77, 1024)):
+    for _, result in each_result(a, a.new_ones(77, 1024)):
         assert result[::2].eq(77).all() and result[1::2].eq(torch.inf).all()
 
 
 @pytest.mark.parametrize("layout", "nto")
-def test_fp32_keeps_an_infinity_to_its_own_sums(layout, monkeypatch):
+def test_fp32_keeps_an_infinity_to_its_own_sums(layout):
     a, b = operand((), 3, 400, FLOAT, "n"), operand((), 400, 20, FLOAT, layout)
     a.fill_(1)[1, 70], b.fill_(2)[130, 9] = torch.inf, -torch.inf
     expected = torch.full((3, 20), 800.0, device="cuda")
     expected[1], expected[:, 9] = torch.inf, -torch.inf
     expected[1, 9] = torch.nan
-    for _, result in each_result(monkeypatch, a, b):
+    for _, result in each_result(a, b):
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
 @pytest.mark.parametrize("k", [65, 70, 71])
-def test_a_packed_row_takes_nothing_from_the_gap_after_it(dtype, k, monkeypatch):
+def test_a_packed_row_takes_nothing_from_the_gap_after_it(dtype, k):
     a, b = (torch.full((rows, 75), torch.nan, dtype=dtype, device="cuda") for rows in (150, 137))
     a, b = a[:, 1 : k + 1].fill_(1), b[:, 2 : k + 2].fill_(3)
-    for tiling, result in each_result(monkeypatch, a, b.T):
+    for tiling, result in each_result(a, b.T):
         assert result.eq(3 * k).all(), tiling
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
-def test_every_split_of_k_is_right(dtype, monkeypatch):
+def test_every_split_of_k_is_right(dtype):
     a, b = operand((2,), 99, 9000, dtype, "n"), operand((2,), 9000, 77, dtype, "n")
     bias = normal(77, dtype=dtype, device="cuda")
     exact, splits = oracle(a, b, bias, activation="relu"), set()
     options = {"activation": "relu", "batch_invariant": False}
-    for tiling, result in each_result(monkeypatch, a, b, bias, **options):
+    for tiling, result in each_result(a, b, bias, **options):
         assert error(result, exact) < TOLERANCE[dtype], tiling
         splits.add(tiling.splits)
     assert max(splits) > 1
 
 
-def test_a_low_rank_gradient_is_right_at_every_split(monkeypatch):
+def test_a_low_rank_gradient_is_right_at_every_split():
     a, b = operand((), 16, 2100, FLOAT, "t"), operand((), 2100, 1100, FLOAT, "n")
-    for tiling, result in each_result(monkeypatch, a, b, batch_invariant=False):
+    for tiling, result in each_result(a, b, batch_invariant=False):
         assert error(result, oracle(a, b)) < TOLERANCE[FLOAT], tiling
 
 
-def test_every_tf32_tiling_gives_the_same_bits(monkeypatch):
+def test_every_tf32_tiling_gives_the_same_bits():
     a, b = operand((), 1100, 300, FLOAT, "n"), operand((), 300, 2100, FLOAT, "n")
     with fp32_precision("tf32"):
         results = [
             result.clone()
-            for tiling, result in each_result(monkeypatch, a, b)
-            if not isinstance(tiling, ampere.Tiling)
+            for tiling, result in each_result(a, b)
+            if not isinstance(tiling, multistage.Tiling)
         ]
     if not results:
         pytest.skip("only the Hopper kernel uses TF32")

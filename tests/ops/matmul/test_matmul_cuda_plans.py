@@ -1,25 +1,26 @@
 """What the CUDA matmul's planner asks of the kernels and the card. Needs no GPU."""
 
-import functools
 import math
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from support.matmul import BFLOAT, DTYPES, FLOAT, HALF, problem_of
 
 from pmpp.core.card import H100, Card
-from pmpp.gemm import planner
-from pmpp.gemm import select as cuda
+from pmpp.gemm import select
 from pmpp.gemm.product import products
-from pmpp.gemm.sm80 import multistage as ampere
-from pmpp.gemm.sm90 import general as hopper
 from pmpp.gemm.sm90.general.launch import Store
 
 L4 = Card(arch=89, num_sms=58, shared_memory=101_376, l2_bytes=48 << 20)
-#: With only the two families that take every product.
-plan = functools.partial(planner.plan, (hopper.FAMILY, ampere.FAMILY))
+
+
+def plan(problem, card):
+    """With only the two families that take every product."""
+    with mock.patch.object(select, "RULES", select.RULES[-2:]):
+        return select.plan(problem, card)
 
 
 def matrix(*shape, dtype=HALF, transposed=False):
@@ -29,7 +30,7 @@ def matrix(*shape, dtype=HALF, transposed=False):
 
 
 def kernels(problem, card=H100):
-    return [step.kernel.removeprefix("matmul_") for step in plan(problem, card).steps]
+    return [step.kernel.removeprefix("gemm_") for step in plan(problem, card).steps]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -43,14 +44,11 @@ def test_random_problems_keep_within_the_cards_limits(seed):
         bias, residual = (rng.choice([None, matrix(*s, dtype=dtype)]) for s in [(n,), (m, n)])
         problem = problem_of(a, b, bias, residual, batch_invariant=rng.random() < 0.7)
         steps = plan(replace(problem, tf32=dtype == FLOAT and rng.random() < 0.3), H100).steps
-        if any("fitted" in step.kernel for step in steps):  # It has tests of its own.
-            continue
-        (settings,) = (step.settings for step in steps if "hopper" in step.kernel)
+        (settings,) = (step.settings for step in steps if "sm90_general" in step.kernel)
         assert settings["shared_bytes"] <= H100.shared_memory
         assert 2 <= settings["stages"] <= 32 and settings["stage_bytes"] % 1024 == 0
         assert settings["blocks"] <= 132 and settings["blocks"] % settings["cluster_size"] == 0
-        chunks = 1 if settings["chunk_steps"] else -(-k // problem.chunk)
-        assert settings["spans"] == chunks or not problem.batch_invariant
+        assert settings["spans"] == -(-k // problem.chunk) or not problem.batch_invariant
         for name in "ab":
             size, *fields = settings[f"{name}_map"]
             strides, box = fields[5:9], fields[9:]
@@ -67,7 +65,7 @@ def test_aligned_operands_are_read_in_place(card, a_transposed, b_transposed):
     a = matrix(3, 264, 72, dtype=BFLOAT, transposed=a_transposed)
     planned = plan(problem_of(a, matrix(3, 72, 8, dtype=BFLOAT, transposed=b_transposed)), card)
     (step,) = planned.steps
-    assert planned.scratch == 0 and ("ampere" in step.kernel) == (card == L4)
+    assert planned.scratch == 0 and ("multistage" in step.kernel) == (card == L4)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +90,7 @@ def test_unaligned_matrices_are_skewed_or_packed(m, n, k, b_transposed, packed, 
 
 def test_no_asynchronous_copy_reads_part_of_a_tensors_vector():
     a, b, residual = matrix(64, 72)[:, :69], matrix(69, 64), matrix(64, 64)
-    assert kernels(problem_of(a, b), L4) == ["pack_2", "ampere_float16_64"]
+    assert kernels(problem_of(a, b), L4) == ["pack_2", "sm80_multistage_float16_64"]
     for n, store in (64, Store.TMA), (61, Store.DIRECT):
         (step,) = plan(problem_of(a, b[:, :n], None, residual[:, :n]), H100).steps
         assert step.settings["store"] == store
@@ -114,34 +112,34 @@ def test_a_chunk_is_split_only_on_request(card):
 @pytest.mark.parametrize(
     ("batch", "m", "n", "k", "dtype", "family"),
     [
-        ((1 << 18,), 3, 3, 3, HALF, "tiny"),
-        ((), 1 << 22, 3, 3, FLOAT, "shallow"),
-        ((), 4096, 2048, 16, FLOAT, "shallow"),
-        ((), 8, 1024, 4096, FLOAT, "sliver"),
-        ((), 1, 1024, 4096, FLOAT, "sliver"),
-        ((), 16, 256, 1024, FLOAT, "sliver"),
-        ((), 40, 4097, 1001, FLOAT, "gather"),
-        ((), 5, 501, 2048, BFLOAT, "strip"),
-        ((), 5, 4001, 4096, BFLOAT, "gather"),
+        ((1 << 18,), 3, 3, 3, HALF, "small_mn"),
+        ((), 1 << 22, 3, 3, FLOAT, "small_k"),
+        ((), 4096, 2048, 16, FLOAT, "small_k"),
+        ((), 8, 1024, 4096, FLOAT, "gemv_fp32"),
+        ((), 1, 1024, 4096, FLOAT, "gemv_fp32"),
+        ((), 16, 256, 1024, FLOAT, "gemv_fp32"),
+        ((5000,), 13, 12, 50, BFLOAT, "small_mn"),
     ],
 )
 def test_a_thin_product_is_one_launch_with_no_scratch(card, batch, m, n, k, dtype, family):
     a, b = matrix(*batch, m, k, dtype=dtype), matrix(*batch, k, n, dtype=dtype)
-    planned = cuda.plan(problem_of(a, b), card)
-    assert [step.kernel.split("_")[1] for step in planned.steps] == [family]
-    assert planned.scratch == 0
+    planned = select.plan(problem_of(a, b), card)
+    (step,) = planned.steps
+    assert step.kernel.startswith(f"gemm_{family}") and planned.scratch == 0
 
 
 @pytest.mark.parametrize(("m", "n"), [(5, 4096), (64, 4096), (4096, 16)])
 def test_fp32_with_a_short_side_copies_only_that(m, n):
     problem = problem_of(matrix(m, 4096, dtype=FLOAT), matrix(4096, n, dtype=FLOAT))
-    pack, product, *_ = cuda.plan(problem, H100).steps
-    assert pack.buffers[0].name == ("a" if m < n else "b") and "narrow" in product.kernel
+    pack, product, *_ = select.plan(problem, H100).steps
+    assert pack.buffers[0].name == ("a" if m < n else "b") and "skinny_fp32" in product.kernel
 
 
 def test_fp32_with_very_few_rows_copies_nothing():
     problem = problem_of(matrix(4, 4096, dtype=FLOAT), matrix(4096, 4096, dtype=FLOAT))
-    assert [step.kernel for step in cuda.plan(problem, H100).steps] == ["matmul_narrow_pieces_16"]
+    assert [step.kernel for step in select.plan(problem, H100).steps] == [
+        "gemm_sm90_skinny_fp32_16"
+    ]
 
 
 def test_an_empty_sum_reads_no_operand():
@@ -150,16 +148,16 @@ def test_an_empty_sum_reads_no_operand():
 
 def test_a_third_batch_axis_takes_a_launch_for_each_entry():
     a, b = matrix(5, 1, 7, 8, 8), matrix(1, 3, 1, 8, 8).expand(5, 3, 1, 8, 8).contiguous()
-    pieces = list(products(problem_of(a.mT, b)))
-    assert [piece.count for piece in pieces] == [35] * 3
-    assert [piece.out.buffer.offset for piece in pieces] == [0, 7 * 128, 14 * 128]
+    parts = list(products(problem_of(a.mT, b)))
+    assert [part.batch_size for part in parts] == [35] * 3
+    assert [part.out.buffer.offset for part in parts] == [0, 7 * 128, 14 * 128]
 
 
-def test_rows_past_the_kernels_counters_are_cut_into_pieces():
-    pieces = list(products(problem_of(matrix(2**31 + 2, 8), matrix(8, 8))))
-    assert sum(piece.m for piece in pieces) == 2**31 + 2 and max(p.m for p in pieces) <= 2**30
-    starts = [sum(piece.m for piece in pieces[:i]) * 16 for i in range(len(pieces))]
-    assert [p.a.buffer.offset for p in pieces] == [p.out.buffer.offset for p in pieces] == starts
+def test_rows_past_the_kernels_counters_are_cut_into_parts():
+    parts = list(products(problem_of(matrix(2**31 + 2, 8), matrix(8, 8))))
+    assert sum(part.m for part in parts) == 2**31 + 2 and max(p.m for p in parts) <= 2**30
+    starts = [sum(part.m for part in parts[:i]) * 16 for i in range(len(parts))]
+    assert [p.a.buffer.offset for p in parts] == [p.out.buffer.offset for p in parts] == starts
 
 
 def test_too_long_a_sum_is_refused():

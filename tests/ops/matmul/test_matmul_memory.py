@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["cuda", "trit
         (1024, 1536, 1024, HALF, 0),
         (16, 1024, 8192, BFLOAT, 0),
         (1023, 1535, 1021, HALF, 1.1),  # One padded copy.
-        (1024, 1536, 1024, FLOAT, 1.55),  # Three bf16 pieces for each fp32.
+        (1024, 1536, 1024, FLOAT, 1.55),  # Three bf16 components for each fp32.
     ],
     ids=str,
 )

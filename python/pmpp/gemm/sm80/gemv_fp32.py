@@ -1,4 +1,7 @@
-"""The family for fp32 with a short side or few sums, whose warps share out the slabs of K."""
+"""The kernel for small or thin fp32 products, whose warps share out the k_blocks of one tile.
+
+It reads both operands in place, and splits them into bf16x3 as it goes.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -7,132 +10,113 @@ from typing import NamedTuple
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.csrc.variants import SLIVER_HEIGHTS
-from pmpp.gemm.family import Family
+from pmpp.csrc.variants import GEMV_HEIGHTS
+from pmpp.gemm.family import Family, overlapped
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.product import Product
-from pmpp.gemm.sm90 import skinny_fp32 as narrow
-from pmpp.gemm.split_k import in_spans, most_splits, span_of
+from pmpp.gemm.product import K_BLOCK, Product
+from pmpp.gemm.split_k import in_slices, max_splits, slice_length
 from pmpp.problems.matmul import RADIX
 
-#: An instruction's lines of each operand, and the terms in a line.
-ROWS, COLUMNS, DEPTH = 16, 8, 64
-#: Slabs are added four at a time, and only the last of those may end a chunk. So a round has a
-#: multiple of four, or fewer than three.
+#: The rows and columns of one mma.sync.
+MMA_M, MMA_N = 16, 8
+#: The kernel adds k_blocks four at a time, and only the last of those may end a chunk. So the
+#: workers together take a multiple of four, or fewer than three.
 WORKERS = (1, 2, 4, 8, 12)
-#: The warps whose registers fill a multiprocessor.
-WARPS = 20
-#: The slabs of whole tiles that a multiprocessor gets through while another family starts.
-#: They are fewer for a short K, where the start of each tile counts.
-SLABS_TO_START = 8
-#: Past so many for each multiprocessor `narrow` is faster: with up to four columns and `a`
-#: contiguous along K, with those and `a` transposed, and with more columns.
-MOST_SLABS = (256, 96, 32)
+#: The warps whose registers fill an SM.
+WARPS_PER_SM = 20
 
 
 class Tiling(NamedTuple):
     height: int
     width: int
-    #: The warps that multiply.
+    #: The warps that multiply. Others add up their results in order.
     workers: int
-    #: Whether a block adds up a whole group of chunks.
-    folds: bool = False
+    #: Whether a CTA adds up `RADIX` chunks itself.
+    reduces_in_cta: bool = False
     splits: int = 1
 
     @property
-    def slabs(self) -> int:
-        """That a worker takes at once."""
-        return ROWS // self.height
+    def k_blocks(self) -> int:
+        """Those that a worker takes at once. A tile of 8 rows fills the mma.sync with two."""
+        return MMA_M // self.height
 
     @property
     def shared_bytes(self) -> int:
-        """Each worker's two stages, its planes of `b`, and its parts of two rounds."""
-        lines = self.slabs * self.width
-        return self.workers * (2 * (288 * ROWS + 272 * lines) + 400 * lines + 512 * self.width)
+        """Each worker has two stages, the components of `b`, and two sets of results."""
+        columns = self.k_blocks * self.width
+        return self.workers * (2 * (288 * MMA_M + 272 * columns) + 400 * columns + 512 * self.width)
 
-    def residents(self, card: Card) -> int:
-        """Blocks on one multiprocessor."""
+    def ctas_per_sm(self, card: Card) -> int:
         warps = self.workers + ceil_div(self.height * self.width, 32)
-        return min(card.shared_memory // self.shared_bytes, WARPS // warps)
+        return min(card.shared_memory // self.shared_bytes, WARPS_PER_SM // warps)
 
-    def span(self, product: Product) -> int:
-        return product.chunk * RADIX if self.folds else span_of(product, self.splits)
-
-
-def accepts(product: Product, card: Card) -> bool:
-    if product.form != "pieces" or product.keeps_sums:
-        return False
-    tall = product.upright()
-    slabs = tall.tiles((ROWS, COLUMNS)) * ceil_div(product.k, DEPTH)
-    if tall.n > COLUMNS:
-        # Every tile cuts its operands again. Other families cut them once, but they take longer to
-        # start, and go through a chunk's slabs one after another.
-        in_chunk = ceil_div(min(product.k, product.chunk), DEPTH)
-        return slabs <= (min(SLABS_TO_START, 3 * in_chunk) + in_chunk) * card.num_sms
-    most = MOST_SLABS[2 if tall.n > COLUMNS // 2 else _reading(tall)[1]]
-    return slabs <= most * card.num_sms or not narrow.accepts(product, card)
+    def slice_k(self, product: Product) -> int:
+        return product.chunk * RADIX if self.reduces_in_cta else slice_length(product, self.splits)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
-    tall = product.upright()
-    for height, workers in itertools.product(SLIVER_HEIGHTS, WORKERS):
-        tiling = Tiling(height, min(tall.n, COLUMNS * height // ROWS), workers)
-        if not (residents := tiling.residents(card)):
+    tall = product.tall()
+    for height, workers in itertools.product(GEMV_HEIGHTS, WORKERS):
+        tiling = Tiling(height, min(tall.n, MMA_N * height // MMA_M), workers)
+        if not (ctas_per_sm := tiling.ctas_per_sm(card)):
             continue
         yield tiling
         if product.k > product.chunk:
-            yield tiling._replace(folds=True)
-        blocks = residents * card.num_sms // tall.tiles((height, tiling.width))
-        if (splits := min(blocks, most_splits(product))) > 1:
+            yield tiling._replace(reduces_in_cta=True)
+        room = ctas_per_sm * card.num_sms // tall.tiles((height, tiling.width))
+        if (splits := min(room, max_splits(product))) > 1:
             yield tiling._replace(splits=splits)
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
-    """Nanoseconds on the busiest multiprocessor, fitted to an H100's timings of 880 shapes."""
-    tall, span = product.upright(), min(tiling.span(product), product.k)
-    spans, turns = ceil_div(product.k, span), ceil_div(span, tiling.slabs * DEPTH)
-    blocks = ceil_div(tall.tiles((tiling.height, tiling.width)) * spans, card.num_sms)
-    together, (run, is_transposed) = min(blocks, tiling.residents(card)), _reading(tall)
-    turn = 77 + 8 * tiling.slabs * tiling.width
-    turn += 33 if run == 1 else 7 * (is_transposed and tiling.slabs == 1)
-    # Blocks that share a multiprocessor fill the time in which one of them meets.
-    work = blocks * (turns * turn + 105 * tiling.workers) * (1 + 0.14 / together)
-    latency = ceil_div(blocks, together) * (550 + 6.6 * turn * ceil_div(turns, tiling.workers))
+    """Nanoseconds on the busiest SM, fitted to an H100's timings of 880 shapes."""
+    tall, slice_k = product.tall(), min(tiling.slice_k(product), product.k)
+    slices, loads = ceil_div(product.k, slice_k), ceil_div(slice_k, tiling.k_blocks * K_BLOCK)
+    ctas = ceil_div(tall.tiles((tiling.height, tiling.width)) * slices, card.num_sms)
+    resident = min(ctas, tiling.ctas_per_sm(card))
+    load = 77 + 8 * tiling.k_blocks * tiling.width
+    load += 33 if _vector(tall) == 1 else 7 * (reads_across_k(tall) and tiling.k_blocks == 1)
+    # CTAs that share an SM fill the time in which one of them waits at its barrier.
+    work = ctas * (loads * load + 105 * tiling.workers) * (1 + 0.14 / resident)
+    latency = ceil_div(ctas, resident) * (550 + 6.6 * load * ceil_div(loads, tiling.workers))
     dram = product.operand_bytes / 3000
-    return (work**2 + latency**2 + dram**2) ** 0.5 + (1100 if spans > 1 else 0)
+    return overlapped(2, work, latency, dram) + (1100 if slices > 1 else 0)
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    span = tiling.span(product)
+    slice_k = tiling.slice_k(product)
 
-    def launch(product: Product, spans: int) -> Step:
-        tall = product.upright()
+    def launch(product: Product, slices: int) -> Step:
+        tall = product.tall()
         settings = {
             **tall.epilogue_settings(),
             "batch": tall.batch,
-            "a": tall.a.strided(tall.k),
-            "b": tall.b.strided(tall.k),
+            "a": tall.a.tensor_ref(tall.k),
+            "b": tall.b.tensor_ref(tall.k),
             "k": tall.k,
-            "span": span,
-            "spans": spans,
+            "span": slice_k,
+            "spans": slices,
             "chunk": tall.chunk,
             "swapped": tall is not product,
             "width": ceil_div(tall.n, ceil_div(tall.n, tiling.width)),
             "workers": tiling.workers,
         }
         buffers = [tall.a.buffer, tall.b.buffer, *tall.epilogue_buffers()]
-        run, is_transposed = _reading(tall)
-        kernel = f"matmul_sliver_pieces_{tiling.height}_{run}" + "_transposed" * is_transposed
-        return Step(kernel, buffers, settings)
+        kernel = f"gemm_gemv_fp32_{tiling.height}_{_vector(tall)}"
+        return Step(kernel + "_transposed" * reads_across_k(tall), buffers, settings)
 
-    return in_spans(product, span, scratch, launch)
-
-
-def _reading(tall: Product) -> tuple[int, bool]:
-    """The values of `a` that a lane copies at once, and whether its neighbours lie across K."""
-    is_transposed = bool(0 < tall.a.row < tall.a.column)
-    view, length = (tall.a.transposed(), tall.m) if is_transposed else (tall.a, tall.k)
-    return 4 if view.has_whole_vectors(length) else 1, is_transposed
+    return in_slices(product, slice_k, scratch, launch)
 
 
-FAMILY = Family(Tiling, accepts, candidates, cost, steps)
+def reads_across_k(tall: Product) -> bool:
+    """Whether the neighbours in memory of a value of `a` are in other rows."""
+    return 0 < tall.a.row < tall.a.column
+
+
+def _vector(tall: Product) -> int:
+    """The values of `a` that a lane copies at once."""
+    view, length = (tall.a.transposed(), tall.m) if reads_across_k(tall) else (tall.a, tall.k)
+    return 4 if view.has_whole_vectors(length) else 1
+
+
+FAMILY = Family(Tiling, candidates, cost, steps)

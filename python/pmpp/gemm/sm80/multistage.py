@@ -1,7 +1,6 @@
-"""The family of mma.sync kernels that serves every product from sm_80 on."""
+"""The mma.sync kernel with a `cp.async` pipeline, which serves every product from sm_80 on."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from pmpp.core.card import Card
@@ -10,60 +9,61 @@ from pmpp.core.plan import Step
 from pmpp.gemm.family import Family
 from pmpp.gemm.packing import Scratch, is_transposed, packed
 from pmpp.gemm.product import Product, View
-from pmpp.gemm.split_k import in_spans, most_splits, span_of
+from pmpp.gemm.split_k import in_slices, max_splits, slice_length
 
-DEPTH = 64
-#: Tile rows that go across together: more reuse of `b` in L2 against more of `a` to keep there.
-BAND = 8
+#: The rows of tiles in a raster group. More reuse `b` better in L2, but leave more of `a` to keep.
+RASTER_GROUP = 8
 
 
 class Tiling(NamedTuple):
+    #: The side of a square tile.
     side: int
     splits: int = 1
 
 
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
-    """These kernels have no TF32, so fp32 keeps its full accuracy."""
-    return packed(replace(product, tf32=False), scratch, by_tma=False)
+    """This kernel has no TF32, so fp32 keeps its full accuracy."""
+    return packed(product._replace(tf32=False), scratch, by_tma=False)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
     yield Tiling(64)
-    if product.form != "pieces":
+    if product.format != "bf16x3":
         yield Tiling(128)
-    splits = min(card.num_sms // product.tiles((64, 64)), most_splits(product))
+    splits = min(card.num_sms // product.tiles((64, 64)), max_splits(product))
     if splits > 1:
         yield Tiling(64, splits)
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
-    """The elements that the busiest multiprocessor loads."""
-    span = min(span_of(product, tiling.splits, DEPTH), product.k)
-    blocks = product.tiles((tiling.side, tiling.side)) * ceil_div(product.k, span)
-    return ceil_div(blocks, card.num_sms) * 2 * tiling.side * span
+    """The elements that the busiest SM loads."""
+    slice_k = min(slice_length(product, tiling.splits), product.k)
+    ctas = product.tiles((tiling.side, tiling.side)) * ceil_div(product.k, slice_k)
+    return ceil_div(ctas, card.num_sms) * 2 * tiling.side * slice_k
+
+
+def operand(view: View, rows: int, transposed: bool) -> tuple[int, ...]:
+    """The fields of an `Operand` in mainloop.cuh."""
+    pitch = view.column if transposed else view.row
+    return (rows, transposed, pitch, view.inner, view.component, view.outer)
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    span = span_of(product, tiling.splits, DEPTH)
+    slice_k = slice_length(product, tiling.splits)
 
-    def operand(view: View, rows: int) -> tuple[int, ...]:
-        transposed = is_transposed(view, product.k)
-        pitch = view.column if transposed else view.row
-        return (rows, transposed, pitch, view.inner, view.plane, view.outer)
-
-    def launch(product: Product, spans: int) -> Step:
+    def launch(product: Product, slices: int) -> Step:
         settings = {
-            **product.settings((tiling.side, tiling.side), BAND),
-            "a": operand(product.a, product.m),
-            "b": operand(product.b, product.n),
+            **product.settings((tiling.side, tiling.side), RASTER_GROUP),
+            "a": operand(product.a, product.m, is_transposed(product.a, product.k)),
+            "b": operand(product.b, product.n, is_transposed(product.b, product.k)),
             "k": product.k,
-            "span": span,
-            "spans": spans,
+            "span": slice_k,
+            "spans": slices,
         }
         buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
-        return Step(f"matmul_ampere_{product.form}_{tiling.side}", buffers, settings)
+        return Step(f"gemm_sm80_multistage_{product.format}_{tiling.side}", buffers, settings)
 
-    return in_spans(product, span, scratch, launch)
+    return in_slices(product, slice_k, scratch, launch)
 
 
-FAMILY = Family(Tiling, lambda product, card: True, candidates, cost, steps, arrange)
+FAMILY = Family(Tiling, candidates, cost, steps, arrange)

@@ -1,4 +1,4 @@
-"""The family for K up to 32 that reads operands in place: tall, wide and low-rank products."""
+"""The kernel for K up to 32, at any strides: tall, wide and low-rank products."""
 
 import itertools
 from typing import NamedTuple
@@ -6,18 +6,18 @@ from typing import NamedTuple
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.csrc.variants import SHALLOW_WIDTHS
+from pmpp.csrc.variants import SMALL_K_WIDTHS
 from pmpp.gemm.family import Family
-from pmpp.gemm.packing import Scratch, needs_packing
+from pmpp.gemm.packing import Scratch
 from pmpp.gemm.product import Product
 
 MAX_K = 32
 #: A swapped tile writes single elements, which pays only where most of its 16 rows would be empty.
-MOST_SWAPPED_ROWS = 8
+MAX_SWAPPED_ROWS = 8
 #: A taller tile reads `b` less often, but leaves fewer warps to hide the loads.
 HEIGHTS = (16, 32, 64, 128)
-#: Warps on each multiprocessor that keep enough loads in flight.
-WARPS = 32
+#: The warps on each SM that keep enough loads in flight.
+WARPS_PER_SM = 32
 
 
 class Tiling(NamedTuple):
@@ -29,23 +29,17 @@ class Tiling(NamedTuple):
     swapped: bool = False
 
 
-def accepts(product: Product, card: Card) -> bool:
-    if product.k > MAX_K or product.keeps_sums:
-        return False
-    return min(product.m, product.n) <= 32 or needs_packing(product, card)
-
-
 def candidates(product: Product, card: Card) -> list[Tiling]:
-    swaps = (False, True) if product.m <= min(product.n, MOST_SWAPPED_ROWS) else (False,)
-    return [Tiling(*each) for each in itertools.product(HEIGHTS, SHALLOW_WIDTHS, swaps)]
+    swaps = (False, True) if product.m <= min(product.n, MAX_SWAPPED_ROWS) else (False,)
+    return [Tiling(*each) for each in itertools.product(HEIGHTS, SMALL_K_WIDTHS, swaps)]
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
-    """The instructions of one warp, times the turns that warps take."""
+    """The instructions of one warp, times the waves of warps."""
     product = product.transposed() if tiling.swapped else product
-    runs = ceil_div(min(product.m, tiling.height), 16)
-    turns = max(product.tiles((tiling.height, tiling.width)) / (WARPS * card.num_sms), 1)
-    return turns * (100 + 3 * tiling.width + runs * (60 + 3 * tiling.width))
+    row_steps = ceil_div(min(product.m, tiling.height), 16)
+    waves = max(product.tiles((tiling.height, tiling.width)) / (WARPS_PER_SM * card.num_sms), 1)
+    return waves * (100 + 3 * tiling.width + row_steps * (60 + 3 * tiling.width))
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
@@ -53,14 +47,14 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
     out = product.out
     settings = {
         **product.settings((tiling.height, tiling.width)),
-        "a": product.a.strided(product.k),
-        "b": product.b.strided(product.k),
+        "a": product.a.tensor_ref(product.k),
+        "b": product.b.tensor_ref(product.k),
         "k": product.k,
         "swapped": tiling.swapped,
         "has_odd_rows": out.column == out.itemsize and not out.is_paired(product.n),
     }
     buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
-    return [Step(f"matmul_shallow_{product.form}_{tiling.width}", buffers, settings)]
+    return [Step(f"gemm_small_k_{product.format}_{tiling.width}", buffers, settings)]
 
 
-FAMILY = Family(Tiling, accepts, candidates, cost, steps)
+FAMILY = Family(Tiling, candidates, cost, steps)

@@ -1,48 +1,36 @@
-"""The Hopper family for fp32 with one short side, which reads the large operand once."""
+"""The wgmma kernel for fp32 with one short side.
 
-import math
+TMA reads the large operand once, as it is, and consumers split it into bf16x3 in registers.
+"""
+
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from pmpp.core.card import Card
-from pmpp.core.geometry import VECTOR_BYTES, ceil_div
+from pmpp.core.geometry import ceil_div
 from pmpp.core.plan import Step
-from pmpp.csrc.variants import NARROW_WIDTHS
-from pmpp.gemm.family import Family
-from pmpp.gemm.packing import (
-    Copy,
-    Scratch,
-    copied,
-    in_lines,
-    is_transposed,
-    pack,
-    readable,
-)
-from pmpp.gemm.product import MAX_EXTENT, Product, View
-from pmpp.gemm.split_k import in_spans, most_splits, span_of
+from pmpp.csrc.variants import SKINNY_WIDTHS
+from pmpp.gemm import packing
+from pmpp.gemm.family import Family, overlapped
+from pmpp.gemm.packing import Copy, Scratch, has_loadable_rows, is_transposed
+from pmpp.gemm.product import K_BLOCK, Product
+from pmpp.gemm.sm90.hardware import tensor_layout
+from pmpp.gemm.split_k import in_slices, max_splits, slice_length
 from pmpp.problems.matmul import RADIX
 
-HEIGHT, DEPTH = 64, 64
-#: Each tile cuts the wide operand again, so a longer short side is better served by packing it.
-MOST_COLUMNS = 192
-#: With so few rows other families leave much of the card idle, which is worth copying an operand.
-FEW_ROWS = 2048
-#: So is a result of so few sums over several chunks, unless `gather` has tiles for its columns.
-FEW_SUMS, FEW_COLUMNS = 1 << 17, 64
-#: The kernel cuts this many columns itself as fast as DRAM delivers the wide operand.
-MOST_UNCUT_COLUMNS = 4
-#: `sliver` serves this many columns at any size. It needs no copy, and its tiles are lower.
-SLIVER_COLUMNS, FEWEST_BLOCKS = 8, 66
+HEIGHT = 64
+#: The kernel's spare warps split this many columns of the short operand as fast as DRAM delivers
+#: the large one. More columns are split by a packing launch.
+MAX_UNPACKED_COLUMNS = 4
 
 
 class Tiling(NamedTuple):
-    #: The kernel's.
+    #: The width that the variant is compiled for.
     width: int
-    #: Whether a tile has half the rows and columns, and takes two slabs at a time.
+    #: Whether a tile has half the rows and columns, and takes two k_blocks at a time.
     halved: bool = False
-    #: Whether a block adds up a whole group of chunks.
-    folds: bool = False
+    #: Whether a CTA adds up `RADIX` chunks itself.
+    reduces_in_cta: bool = False
     splits: int = 1
 
     @property
@@ -50,124 +38,98 @@ class Tiling(NamedTuple):
         return HEIGHT >> self.halved, self.width >> self.halved
 
     @property
-    def depth(self) -> int:
-        """Of a stage."""
-        return DEPTH << self.halved
+    def stage_k(self) -> int:
+        return K_BLOCK << self.halved
 
-    def span(self, product: Product) -> int:
-        return product.chunk * RADIX if self.folds else span_of(product, self.splits, self.depth)
-
-
-TILINGS = (*map(Tiling, NARROW_WIDTHS), *(Tiling(x, halved=True) for x in NARROW_WIDTHS[1:]))
+    def slice_k(self, product: Product) -> int:
+        if self.reduces_in_cta:
+            return product.chunk * RADIX
+        return slice_length(product, self.splits, self.stage_k)
 
 
-def accepts(product: Product, card: Card) -> bool:
-    if card.arch != 90 or product.form != "pieces":
-        return False
-    tall, k = product.upright(), product.k
-    rows, columns = (math.prod(view.stored(tall.batch)) for view in (tall.a, tall.b))
-    rows, columns = rows * tall.m, columns * tall.n
-    if not (HEIGHT <= tall.m < MAX_EXTENT // 2 and DEPTH <= k < MAX_EXTENT // 2):
-        return False
-    is_small = rows <= FEW_ROWS and tall.n > SLIVER_COLUMNS
-    if is_small and k > product.chunk and columns > FEW_COLUMNS and rows * columns <= FEW_SUMS:
-        return True
-    if tall.n > MOST_COLUMNS or rows < 4 * columns or not (is_small or _is_read_in_place(tall)):
-        return False
-    if tall.n > SLIVER_COLUMNS:
-        return rows * k >= 1 << 19
-    spans = max(ceil_div(k, product.chunk), most_splits(product))
-    return (
-        rows * k >= 1 << 21 and tall.tiles((HEIGHT // 2, NARROW_WIDTHS[0])) * spans >= FEWEST_BLOCKS
-    )
+TILINGS = (*map(Tiling, SKINNY_WIDTHS), *(Tiling(x, halved=True) for x in SKINNY_WIDTHS[1:]))
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
-    tall = product.upright()
+    tall = product.tall()
     for tiling in TILINGS:
         yield tiling
         if product.k > product.chunk:
-            yield tiling._replace(folds=True)
+            yield tiling._replace(reduces_in_cta=True)
         for waves in 1, 2, 4:
-            splits = waves * card.num_sms // tall.tiles(tiling.tile)
-            if (splits := min(splits, most_splits(product))) > 1:
+            room = waves * card.num_sms // tall.tiles(tiling.tile)
+            if (splits := min(room, max_splits(product))) > 1:
                 yield tiling._replace(splits=splits)
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
-    """Nanoseconds on the busiest multiprocessor, or for DRAM if that takes longer."""
-    span = min(tiling.span(product), product.k)
-    spans = ceil_div(product.k, span)
-    tiles = product.upright().tiles(tiling.tile) * spans
-    tile = ceil_div(span, tiling.depth) * (440 + 8 * tiling.width) + 10 * tiling.width
+    """Nanoseconds on the busiest SM, or for DRAM if that takes longer."""
+    slice_k = min(tiling.slice_k(product), product.k)
+    slices = ceil_div(product.k, slice_k)
+    tiles = product.tall().tiles(tiling.tile) * slices
+    tile = ceil_div(slice_k, tiling.stage_k) * (440 + 8 * tiling.width) + 10 * tiling.width
     on_chip, dram = ceil_div(tiles, card.num_sms) * tile, product.operand_bytes / 3000
-    reduce = 2000 + spans * product.part_bytes / 1500 if spans > 1 else 0
-    return (on_chip**4 + dram**4) ** 0.25 + reduce
+    reduce = 2000 + slices * product.partials_bytes / 1500 if slices > 1 else 0
+    return overlapped(4, on_chip, dram) + reduce
+
+
+def reads_in_place(tall: Product) -> bool:
+    """Whether TMA can read the large operand where it lies."""
+    if is_transposed(tall.a, tall.k):
+        return has_loadable_rows(tall.a.transposed(), tall.k, tall.m, by_tma=True)
+    return has_loadable_rows(tall.a, tall.m, tall.k, by_tma=True)
 
 
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
-    """Only the short operand is cut into planes. The wide one is copied if TMA cannot read it."""
-    tall = product.upright()
-    wide, short = tall.a, tall.b
+    """Only the short operand is split in memory. The large one is copied if TMA cannot read it."""
+    tall = product.tall()
+    large, short = tall.a, tall.b
     copies: list[Copy] = []
-    if not _is_read_in_place(tall):
-        wide, copies = copied(wide, tall.m, tall, scratch, may_transpose=True, cuts=False)
-    if tall.n > MOST_UNCUT_COLUMNS:
-        short, cuts = readable(short, tall.n, tall, scratch, by_tma=True, along_k=True)
-        copies += cuts
-    a, b = (wide, short) if tall is product else (short, wide)
-    return replace(product, a=a, b=b), pack(copies)
+    if not reads_in_place(tall):
+        large, copies = packing.copied(large, tall.m, tall, scratch, True, splits=False)
+    if tall.n > MAX_UNPACKED_COLUMNS:
+        short, more = packing.copied(short, tall.n, tall, scratch, False, splits=True)
+        copies += more
+    a, b = (large, short) if tall is product else (short, large)
+    return product._replace(a=a, b=b), packing.pack(copies)
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    span, tile, batch = tiling.span(product), tiling.tile, product.batch
+    slice_k, tile, batch = tiling.slice_k(product), tiling.tile, product.batch
 
-    def launch(product: Product, spans: int) -> Step:
-        tall, k = product.upright(), product.k
-        wide, planes, transposed = tall.a, tall.b, is_transposed(tall.a, k)
-        length, lines, pitch = (tall.m, k, wide.column) if transposed else (k, tall.m, wide.row)
-        wide_box = (DEPTH if transposed else HEIGHT // 2, 1)
-        planes_box = (tile[1], 1 if tiling.halved else 3)
-        is_cut = planes.itemsize == 2
+    def launch(product: Product, slices: int) -> Step:
+        tall, k = product.tall(), product.k
+        large, short, transposed = tall.a, tall.b, is_transposed(tall.a, k)
+        # The large operand's map counts each fp32 value as two elements of 16 bits.
+        length, rows, pitch = (tall.m, k, large.column) if transposed else (k, tall.m, large.row)
+        box = (64, K_BLOCK if transposed else HEIGHT // 2, 1)
+        large_map = tensor_layout(
+            large._replace(itemsize=2), batch, (2 * length, rows, 1), (pitch, 0), box
+        )
+        box = (K_BLOCK, tile[1], 1 if tiling.halved else 3)
+        short_map = tensor_layout(short, batch, (k, tall.n, 3), (short.row, short.component), box)
+        is_split = short.itemsize == 2
         settings = {
             **tall.settings(tile),
             "k": k,
-            "span": span,
+            "span": slice_k,
             "halved": tiling.halved,
-            # L2 could not keep it for the next call, and at most two tiles read it.
+            # At most two tiles read the large operand, and L2 could not keep it for the next call.
             "evicts_first": tall.n <= 2 * tile[1] and 4 * tall.m * k > card.l2_bytes // 2,
-            "spans": spans,
+            "spans": slices,
             "chunk": tall.chunk,
             "swapped": tall is not product,
             "transposed": transposed,
             "blocks": min(tall.tiles(tile), card.num_sms),
-            "has_batch": [
-                step != 0 for view in (wide, planes) for step in (view.inner, view.outer)
-            ],
-            "wide_map": _layout(wide, batch, (2 * length, lines, 1), pitch, wide_box),
-            "planes_map": (
-                _layout(planes, batch, (k, tall.n, 3), planes.row, planes_box) if is_cut else ()
-            ),
-            "uncut": (0,) * 6 if is_cut else planes.strided(k),
+            "has_batch": [x != 0 for x in (large.inner, large.outer, short.inner, short.outer)],
+            "wide_map": large_map,
+            "planes_map": short_map if is_split else (),
+            "uncut": (0,) * 6 if is_split else short.tensor_ref(k),
         }
-        buffers = [wide.buffer, planes.buffer, *tall.epilogue_buffers()]
-        return Step(f"matmul_narrow_pieces_{tiling.width}", buffers, settings)
+        buffers = [large.buffer, short.buffer, *tall.epilogue_buffers()]
+        return Step(f"gemm_sm90_skinny_fp32_{tiling.width}", buffers, settings)
 
-    return in_spans(product, span, scratch, launch)
-
-
-def _is_read_in_place(tall: Product) -> bool:
-    if is_transposed(tall.a, tall.k):
-        return in_lines(tall.a.transposed(), tall.k, tall.m, by_tma=True)
-    return in_lines(tall.a, tall.m, tall.k, by_tma=True)
+    return in_slices(product, slice_k, scratch, launch)
 
 
-def _layout(
-    view: View, batch: tuple[int, int], sizes: tuple[int, ...], pitch: int, box: tuple[int, int]
-) -> tuple[int, ...]:
-    """A `TensorLayout` of 16-bit elements, with 64 of them in a line of its box."""
-    strides = (stride or VECTOR_BYTES for stride in (pitch, view.plane, view.inner, view.outer))
-    return (2, *sizes, *view.stored(batch), *strides, 64, *box)
-
-
-FAMILY = Family(Tiling, accepts, candidates, cost, steps, arrange)
+FAMILY = Family(Tiling, candidates, cost, steps, arrange)

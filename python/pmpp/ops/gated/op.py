@@ -7,7 +7,7 @@ import torch
 from pmpp.core.checks import common_device
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides
-from pmpp.gemm import grouped as cuda
+from pmpp.gemm import select
 from pmpp.ops.gated import rules
 from pmpp.ops.grouped import groups
 from pmpp.ops.grouped import op as grouped
@@ -80,7 +80,7 @@ OP = Op(
     check=check,
     formula=lambda *tensors, **options: _formula_with_sums(*tensors, **options)[0],
     describe=describe,
-    cuda=lambda problem, card: cuda.plan(problem, card),
+    cuda=select.plan_grouped,
     kernels="gemm",
     triton=grouped.triton,
     rules=rules.RULES,

@@ -6,7 +6,7 @@ from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides
 from pmpp.core.triton import Triton
-from pmpp.gemm import grouped as cuda
+from pmpp.gemm import select
 from pmpp.ops.grouped import groups
 from pmpp.ops.grouped.rules import RULES
 from pmpp.ops.matmul import op as matmul
@@ -80,7 +80,7 @@ OP = Op(
     check=check,
     formula=formula,
     describe=describe,
-    cuda=lambda problem, card: cuda.plan(problem, card),
+    cuda=select.plan_grouped,
     kernels="gemm",
     triton=triton,
     rules=RULES,

@@ -14,7 +14,7 @@ from pmpp.core.op import Op, Result
 from pmpp.core.rules import Rules, Tensors
 from pmpp.core.sizes import contiguous_strides
 from pmpp.core.triton import Triton
-from pmpp.gemm.grouped import multistage as ampere
+from pmpp.gemm import select
 from pmpp.ops.grouped import groups
 from pmpp.ops.grouped.function import grouped_matmul
 from pmpp.problems import grouped as problem
@@ -95,7 +95,7 @@ OP = Op(
     check=_check,
     formula=_formula,
     describe=_describe,
-    cuda=ampere.plan_over_k,
+    cuda=select.plan_grouped_over_k,
     kernels="gemm",
     triton=_triton,
     rules=Rules(_save, _backward, flops=_flops),

@@ -15,7 +15,7 @@ from pmpp.core.op import Op, Result
 from pmpp.core.plan import Plan
 from pmpp.core.rules import Rules, Tensors
 from pmpp.core.triton import Kernel, Triton
-from pmpp.gemm import select as cuda
+from pmpp.gemm import select
 from pmpp.ops.matmul import derivatives, rules
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.matmul.activations import ACTIVATIONS
@@ -43,7 +43,7 @@ def _describe(out: _Pair, *tensors: Any, activation: str) -> Any:
 def _plan(problem: MatmulProblem, card: Card) -> Plan:
     if card.arch != 90 or problem.k == 0:
         raise Unsupported("only Hopper's product kernel writes two results")
-    return cuda.plan(problem, card, keep_sums=True)
+    return select.plan(problem, card, keep_sums=True)
 
 
 def _prepare(problem: MatmulProblem, card: Card) -> Kernel:

@@ -8,7 +8,7 @@ from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, broadcast, contiguous_strides, is_one
 from pmpp.core.triton import Triton
-from pmpp.gemm import select as cuda
+from pmpp.gemm import select
 from pmpp.ops.matmul.activations import ACTIVATIONS, check_activation
 from pmpp.ops.matmul.rules import RULES
 from pmpp.ops.matmul.samples import samples
@@ -119,7 +119,7 @@ OP = Op(
     check=check,
     formula=formula,
     describe=describe,
-    cuda=lambda problem, card: cuda.plan(problem, card),
+    cuda=select.plan,
     kernels="gemm",
     triton=_triton,
     rules=RULES,

@@ -1,6 +1,5 @@
-"""Launches of the Hopper kernel: its shared memory, epilogue and schedule."""
+"""A launch of the kernel: its shared memory, epilogue and tile scheduler."""
 
-from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -8,21 +7,21 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div, round_up
 from pmpp.core.plan import Buffer, Step
 from pmpp.gemm.packing import Scratch, is_transposed
-from pmpp.gemm.product import ACTIVATIONS, Product
-from pmpp.gemm.sm90.general.feed import feed, skew, stage_bytes, tensor_map
-from pmpp.gemm.sm90.general.tiling import SLAB_BYTES, Tiling
-from pmpp.gemm.split_k import in_spans
+from pmpp.gemm.product import ACTIVATIONS, K_BLOCK_BYTES, Product, View
+from pmpp.gemm.sm90.general.tiling import Tiling
+from pmpp.gemm.sm90.general.tma_load import stage_bytes, tensor_map, tma_load
+from pmpp.gemm.split_k import in_slices, slice_length
 
 MAX_STAGES = 32
 BARRIER_BYTES = 16 * MAX_STAGES
-#: Rows in a band of the schedule: a wave of tiles is then about square, and reads the least.
-BAND_ROWS = 2048
-#: Without clusters, sixteen blocks in a row are neighbours whose loads of one line are merged.
-#: A band this low makes their tiles a patch; with several waves, L2 needs it taller.
-NEIGHBOUR_ROWS = {True: 4, False: 8}
+#: The rows in a raster group. A wave of tiles is then about square, and reads the least.
+RASTER_GROUP_ROWS = 2048
+#: Without clusters, L2 merges the requests of sixteen consecutive CTAs. A raster group of this many
+#: rows of tiles lets those share both operands: for one wave, and for several.
+UNCLUSTERED_RASTER_GROUPS = (4, 8)
 #: With this much of K in flight, a staging buffer for every panel is worth more than a stage.
-DEEP_ENOUGH = 384
-#: L2 is asked early for one stage, or for two this small; more holds up the real loads.
+ENOUGH_K_IN_FLIGHT = 384
+#: One stage is prefetched into L2, or two that are this small. More delay the real loads.
 SMALL_STAGE_BYTES = 24 << 10
 
 
@@ -30,15 +29,14 @@ class Store(IntEnum):
     """As in params.cuh."""
 
     TMA = 0
-    TRANSPOSED = 1
-    STAGED = 2
-    DIRECT = 3
+    STAGED = 1
+    DIRECT = 2
 
 
 class Memory(NamedTuple):
-    """A block's shared memory: stages, then staging buffers, then barriers."""
+    """A CTA's shared memory: stages, then the epilogue's staging buffers, then barriers."""
 
-    #: Rows past M are not loaded. The tensor cores read whatever lies there, into unused sums.
+    #: Rows past M are not loaded. The tensor cores read whatever lies there, into unused results.
     a_rows: int
     a_bytes: int
     stage_bytes: int
@@ -48,96 +46,52 @@ class Memory(NamedTuple):
 
 
 def store_for(product: Product) -> Store:
-    """The fastest way to finish a tile that suits the product's bias, residual and `out`."""
+    """The fastest way to write a tile that suits the product's bias, residual and `out`."""
     out, bias, residual = product.out, product.bias, product.residual
     if out.itemsize == 4 or (bias and bias.row):
         return Store.DIRECT
     if residual and not (residual.itemsize == 2 and residual.has_whole_vectors(product.n)):
         return Store.DIRECT
-    if out.boundary or out.has_whole_vectors(product.n):
-        return Store.TMA
-    return Store.TRANSPOSED if out.transposed().has_whole_vectors(product.m) else Store.STAGED
-
-
-def _out_map(product: Product, panel: int) -> tuple[int, ...]:
-    store, out = store_for(product), product.out
-    if store == Store.TRANSPOSED:
-        return tensor_map(out.transposed(), product, product.n, product.m, (16, panel, 1))
-    return (
-        tensor_map(out, product, product.m, product.n, (panel, 16, 1)) if store == Store.TMA else ()
-    )
-
-
-def lay_out(product: Product, tiling: Tiling, card: Card, needed: int = MAX_STAGES) -> Memory:
-    """As many stages as fit, up to `needed`; staging gets what they leave."""
-    a_rows = tiling.height
-    if not product.a.boundary and not is_transposed(product.a, product.k):
-        a_rows = min(a_rows, round_up(product.m, 8 * tiling.cluster[1]))
-    a_bytes = stage_bytes(product.a, a_rows, tiling.depth)
-    b_bytes = stage_bytes(product.b, tiling.width, tiling.depth)
-    overrun = max(0, (tiling.height - a_rows) * SLAB_BYTES - b_bytes)
-
-    staged = store_for(product) != Store.DIRECT
-    buffer_bytes = 64 * tiling.consumers * tiling.panel * 2 if staged else 0
-    room, stage = card.shared_memory - BARRIER_BYTES, a_bytes + b_bytes
-    panels = tiling.panels
-    deep = (room - panels * buffer_bytes) // stage * tiling.depth >= DEEP_ENOUGH
-    reserved = max((panels if deep or product.residual else 1) * buffer_bytes, overrun)
-    stages = min((room - reserved) // stage, needed, MAX_STAGES)
-    buffers = min(panels, (room - stages * stage) // buffer_bytes) if staged else 0
-    end = stages * stage + max(buffers * buffer_bytes, overrun)
-    return Memory(a_rows, a_bytes, stage, stages, buffers, end)
-
-
-def _band(product: Product, tiling: Tiling, one_wave: bool) -> int:
-    """Tile rows in a band of the schedule, evened out so that the last band is no sliver."""
-    tile_rows, _ = product.grid(tiling.cluster_tile)
-    bands = product.m * product.classes / BAND_ROWS
-    if tiling.cluster == (1, 1):
-        bands = max(bands, tile_rows * product.classes / NEIGHBOUR_ROWS[one_wave])
-    return ceil_div(tile_rows, max(1, round(bands)))
+    return Store.TMA if out.boundary or out.has_whole_vectors(product.n) else Store.STAGED
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    span = tiling.span(product)
-    return in_spans(
-        product, span, scratch, lambda each, spans: _step(each, tiling, card, span, spans)
+    slice_k = slice_length(product, tiling.splits, tiling.stage_k)
+    return in_slices(
+        product, slice_k, scratch, lambda each, slices: _step(each, tiling, card, slice_k, slices)
     )
 
 
-def _step(product: Product, tiling: Tiling, card: Card, span: int, spans: int) -> Step:
-    product, form = product.transposed() if tiling.transposed else product, product.form
-    down, across = tiling.cluster
-    tile = tiling.cluster_tile
-    items = product.tiles(tile)
-    clusters = min(items, card.num_sms // tiling.blocks)
-    k_steps = ceil_div(min(product.k, span), tiling.depth)
-    last_steps = ceil_div(product.k - (spans - 1) * span, tiling.depth)
-    whole = replace(product, batch=(product.batch[0], product.batch[1] // spans))
-    memory = lay_out(product, tiling, card, max(2, k_steps * ceil_div(items, clusters)))
-    a = feed(product.a, whole, product.m, memory.a_rows, tiling.depth, 64, across)
-    b = feed(product.b, whole, product.n, tiling.width, tiling.depth, tiling.panel, down)
+def _step(product: Product, tiling: Tiling, card: Card, slice_k: int, slices: int) -> Step:
+    (cluster_m, cluster_n), stage_k, store = tiling.cluster, tiling.stage_k, store_for(product)
+    tiles = product.tiles(tiling.cluster_tile)
+    clusters = min(tiles, card.num_sms // tiling.cluster_size)
+    k_steps = ceil_div(min(product.k, slice_k), stage_k)
+    whole = product._replace(batch=(product.batch[0], product.batch[1] // slices))
+    memory = _lay_out(product, tiling, card, max(2, k_steps * ceil_div(tiles, clusters)))
+    a = tma_load(product.a, whole, product.m, memory.a_rows, stage_k, 64, cluster_n)
+    b = tma_load(product.b, whole, product.n, tiling.width, stage_k, tiling.panel, cluster_m)
+    out_map = tensor_map(product.out, product, product.m, product.n, (tiling.panel, 16, 1))
     settings = {
-        **product.settings(tile, _band(product, tiling, one_wave=items == clusters)),
+        **product.settings(tiling.cluster_tile, _raster_group(product, tiling, tiles > clusters)),
         **{f"a_{name}": value for name, value in a.items()},
         **{f"b_{name}": value for name, value in b.items()},
         "a_offset": 0,
         "b_offset": memory.a_bytes,
-        "a_skew": skew(product.a),
-        "out_skew": skew(product.out),
-        "out_map": _out_map(product, tiling.panel),
-        "store": store_for(product),
-        "blocks": clusters * tiling.blocks,
-        "cluster_rows": down,
-        "cluster_size": tiling.blocks,
+        "a_skew": _skew(product.a),
+        "out_skew": _skew(product.out),
+        "out_map": out_map if store == Store.TMA else (),
+        "store": store,
+        "blocks": clusters * tiling.cluster_size,
+        "cluster_rows": cluster_m,
+        "cluster_size": tiling.cluster_size,
         "tile_rows": tiling.height,
         "consumers": tiling.consumers,
         "ping_pong": tiling.ping_pong,
         "k": product.k,
         "k_steps": k_steps,
-        "last_steps": last_steps,
-        "spans": spans,
-        "chunk_steps": product.chunk // tiling.depth if tiling.folds else 0,
+        "last_steps": ceil_div(product.k - (slices - 1) * slice_k, stage_k),
+        "spans": slices,
         "stages": memory.stages,
         "stage_bytes": memory.stage_bytes,
         "prefetch": min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps),
@@ -150,4 +104,44 @@ def _step(product: Product, tiling: Tiling, card: Card, span: int, spans: int) -
     if product.keeps_sums:
         settings.update(activation=0, second=ACTIVATIONS.index(product.activation))
         buffers.append(Buffer("second", product.out.buffer.offset))
-    return Step(tiling.kernel(form, shifted=bool(product.a.boundary)), buffers, settings)
+    kernel = f"gemm_sm90_general_{product.format}_{tiling.rows}x{tiling.width}x{stage_k}"
+    return Step(kernel + "_shifted" * (product.a.boundary > 0), buffers, settings)
+
+
+def _lay_out(product: Product, tiling: Tiling, card: Card, needed: int) -> Memory:
+    """As many stages as fit, up to `needed`. Staging gets what they leave."""
+    a_rows = tiling.height
+    if not product.a.boundary and not is_transposed(product.a, product.k):
+        a_rows = min(a_rows, round_up(product.m, 8 * tiling.cluster[1]))
+    a_bytes = stage_bytes(product.a, a_rows, tiling.stage_k)
+    b_bytes = stage_bytes(product.b, tiling.width, tiling.stage_k)
+    overrun = max(0, (tiling.height - a_rows) * K_BLOCK_BYTES - b_bytes)
+
+    staged = store_for(product) != Store.DIRECT
+    buffer_bytes = 64 * tiling.consumers * tiling.panel * 2 if staged else 0
+    room, stage = card.shared_memory - BARRIER_BYTES, a_bytes + b_bytes
+    panels = tiling.rows // 64 * (tiling.width // tiling.panel)
+    is_deep = (room - panels * buffer_bytes) // stage * tiling.stage_k >= ENOUGH_K_IN_FLIGHT
+    reserved = max((panels if is_deep or product.residual else 1) * buffer_bytes, overrun)
+    stages = min((room - reserved) // stage, needed, MAX_STAGES)
+    buffers = min(panels, (room - stages * stage) // buffer_bytes) if staged else 0
+    end = stages * stage + max(buffers * buffer_bytes, overrun)
+    return Memory(a_rows, a_bytes, stage, stages, buffers, end)
+
+
+def _raster_group(product: Product, tiling: Tiling, has_several_waves: bool) -> int:
+    """The rows of tiles in a raster group, evened out so that the last group is not tiny."""
+    tiles_m, _ = product.grid(tiling.cluster_tile)
+    groups = product.m * product.row_classes / RASTER_GROUP_ROWS
+    if tiling.cluster_size == 1:
+        most = UNCLUSTERED_RASTER_GROUPS[has_several_waves]
+        groups = max(groups, tiles_m * product.row_classes / most)
+    return ceil_div(tiles_m, max(1, round(groups)))
+
+
+def _skew(view: View) -> tuple[int, int, int]:
+    """The fields of a `Skew` in params.cuh."""
+    if not view.boundary:
+        return (0, 0, 0)
+    size = view.itemsize
+    return (view.misalignment // size, view.inner // size, view.boundary // size - 1)

@@ -1,15 +1,61 @@
-"""The family of wgmma kernels whose tiles fit any M, for 16-bit operands read in place."""
+"""The wgmma kernel for aligned 16-bit operands, dense, grouped or gated, whose tiles fit any M.
 
+It computes the transposed product. The columns of `b`, here called weights, take wgmma's fixed side
+of 64. The rows of `a`, here called tokens, take the side that comes in steps of 8.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pmpp.core.card import Card
 from pmpp.gemm.family import Family
-from pmpp.gemm.sm90.swap_ab.choice import accepts, candidates
+from pmpp.gemm.packing import needs_packing
+from pmpp.gemm.product import Product
+from pmpp.gemm.sm90.swap_ab import space
+from pmpp.gemm.sm90.swap_ab.cost import load_of, nanoseconds
 from pmpp.gemm.sm90.swap_ab.launch import steps
-from pmpp.gemm.sm90.swap_ab.tiling import Tiling
+from pmpp.gemm.sm90.swap_ab.tiling import MAX_GROUPS, Tiling
 from pmpp.gemm.sm90.swap_ab.work import Work
 
-FAMILY = Family(
-    Tiling,
-    lambda product, card: accepts(Work(product), card),
-    lambda product, card: candidates(Work(product), card),
-    None,
-    lambda product, tiling, card, scratch: steps(Work(product), tiling, card, scratch),
-)
+
+def supports(product: Product, card: Card) -> bool:
+    """Whether the kernel can compute `product` from its operands where they lie."""
+    if card.arch != 90 or product.a.itemsize != 2 or product.residual:
+        return False
+    if (product.bias and product.bias.row) or (product.keeps_sums and not product.up):
+        return False
+    work = Work(product)
+    return (
+        product.groups <= MAX_GROUPS
+        and (work.writes_vectors or not (product.groups or product.keeps_sums))
+        and (product.a.has_aligned_rows(product.k) or work.has_transposed_tokens)
+        and not needs_packing(product, card)
+        and (not product.up or product.up[1:] == product.b[1:])
+        and any(space.can_serve(cta, work) for cta in space.CTAS)
+    )
+
+
+def ranked(product: Product, card: Card) -> Iterator[Tiling]:
+    """Every tiling for `product`, the fastest by the cost model first."""
+    tables, times = [], []
+    for work in space.orientations(product, card):
+        tilings = space.tilings(work, card)
+        tables.append(np.transpose(tilings))
+        times.append(nanoseconds(load_of(work, tilings, card)))
+    table = np.concatenate(tables)
+    return (Tiling(*table[index].tolist()) for index in np.concatenate(times).argsort())
+
+
+def candidates(product: Product, card: Card) -> Iterator[Tiling]:
+    """The fastest tiling of each kind that runs different code in the kernel."""
+    seen = set()
+    for each in ranked(product, card):
+        cta = each.atoms, each.consumers, each.ping_pong, each.reduces_in_cta
+        kind = (*cta, each.cluster_size > 1, each.splits > 1, each.swapped)
+        if kind not in seen:
+            seen.add(kind)
+            yield each
+
+
+FAMILY = Family(Tiling, candidates, None, steps)

@@ -1,4 +1,7 @@
-"""A model of the fitted kernel's time. `tools/cost_model` measures it and fits the constants."""
+"""A model of the kernel's time, by which a tiling is chosen. No tiling changes a result's bits.
+
+`tools/cost_model` measures tilings and fits the constants.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -7,253 +10,148 @@ import numpy as np
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div, round_up
-from pmpp.gemm.sm90.swap_ab.tiling import PIECE, ROUND_TOKENS, SLAB_DEPTH, STEP, Tiling
+from pmpp.gemm.family import overlapped
+from pmpp.gemm.product import K_BLOCK
+from pmpp.gemm.sm90.hardware import max_clusters
+from pmpp.gemm.sm90.swap_ab.tiling import ATOM, STEP, Tiling
 from pmpp.gemm.sm90.swap_ab.work import Work
 
-
-class Costs(NamedTuple):
-    """Nanoseconds on an H100."""
-
-    # For one slab of K. These limits overlap, so about the largest counts.
-    mma: float = 1.17  # for each token and piece
-    operands: float = 0.596  # for each row that the tensor cores read from shared memory
-    chain: float = 43.7  # a lone consumer's instructions wait for each other
-    stage: float = 82.6  # and so do its barriers, which a stage's slabs share
-    port: float = 0.679  # for each row that enters a block
-    straddling: float = 1.84  # for each that it fetches itself from an odd address
-    l2: float = 0.0166  # for each row that the whole card fetches
-    latency: float = 988.0  # over the slabs in flight
-    # A busy card is at its power limit, so every row that it moves slows the clock.
-    power: float = 0.0017
-    # For each chunk that a block adds up itself.
-    fold: float = 119.0
-    # For a tile's epilogue, for each of its rounds, and then for each of its sums.
-    epilogue: float = 533.0
-    round: float = 25.4
-    write: float = 0.0502
-    handed: float = 0.0373  # in place of `write`, if TMA does it
-    activation: float = 0.15
-    scatter: float = 0.123  # partial sums are written one by one
-    ragged: float = 0.00703  # a piece that ends inside a sector of the result
-    swapped: float = 0.0116  # a swapped tile is written in short lines
-    # For the launch.
-    start: float = 1170.0
-    block: float = 2.33
-    consumer: float = 175.0
-    first_stage: float = 0.786  # for each of its rows
-    cluster: float = 151.0
-    dram: float = 0.000319  # for each byte
-    stored: float = 0.00022  # for each byte of the result, which L2 takes while tiles are summed
-    reduce: float = 1920.0
-    partial: float = 0.00374  # for each partial sum
-    # Factors.
-    idle: float = 0.848  # an idle block in the last wave lends its power to the others
-    unhidden: float = 0.23  # of its own stores' time, a consumer takes this from the other's turn
-    stacked: float = 1.15  # the epilogue of two pieces is longer than its rounds account for
-    lone: float = 1.2  # a lone consumer is slower to read operands, free stages and write
-    grouped: float = 1.27  # every tile of a group waits for DRAM
-    short_reads: float = 0.0882  # DRAM is slower by this over the slabs in a stage
-    fresh: float = 0.688  # of what L2 can keep of the call's `a`, this much is still there
-    evicted_first: float = 0.947  # weights that L2 drops first leave it to the rest
-    # L2 serves neighbours' equal requests for weights as one.
-    merged: float = 2.73
-    crossed: float = 1.25  # a cluster that shares both operands waits for more of its blocks
-    # A row of tokens costs L2 this many of weights, and half as many if `a` has so few bytes.
-    tokens: float = 0.602
-    few_bytes: float = 506000.0
-    # And this much more if blocks outside clusters drift apart, and L2 cannot keep `a` for them.
-    drift: float = 0.343
+#: L2 serves the same request from up to this many neighbouring CTAs as one.
+MERGED_REQUESTS = 4
 
 
-COSTS = Costs()
-#: What L2 keeps of an operand that all blocks read: each of its halves holds a copy.
-KEPT_BYTES = 14e6
+class Resources(NamedTuple):
+    """An amount of each thing that takes time. To compare many tilings, they may be arrays.
+
+    A row here is 128 bytes: one k_block of one row of an operand.
+    """
+
+    # For one k_block of one CTA.
+    mma: Any  # columns of wgmma instructions, each over 64 rows
+    smem_rows: Any  # rows that the tensor cores read from shared memory
+    barriers: Any  # waits that no second consumer hides
+    loaded_rows: Any  # rows that arrive in shared memory
+    unaligned_rows: Any  # rows that TMA fetches from inside a sector
+    l2_rows: Any  # rows that all CTAs together fetch from L2
+    latencies: Any  # trips to memory: one over the k_blocks in flight
+    # For one tile.
+    epilogues: Any
+    accumulators: Any  # those that the epilogue converts, and again those that it activates
+    stores: Any  # results that threads write to global memory, where TMA does not
+    # For the whole product.
+    launches: Any
+    ctas: Any
+    clustered: Any  # 1 if CTAs start in clusters
+    dram_bytes: Any
+
+
+#: Nanoseconds for one of each.
+COSTS = Resources(
+    mma=1.15,
+    smem_rows=0.674,
+    barriers=56.1,
+    loaded_rows=1.02,
+    unaligned_rows=3.06,
+    l2_rows=0.0129,
+    latencies=1200.0,
+    epilogues=386.0,
+    accumulators=0.0812,
+    stores=0.0733,
+    launches=1230.0,
+    ctas=2.55,
+    clustered=766.0,
+    dram_bytes=0.000257,
+)
 
 
 class Load(NamedTuple):
-    """What tilings ask of the card, as arrays."""
+    """What a tiling asks of the card."""
 
-    #: Tiles for each cluster, at most and on average, and the blocks that have any.
+    used: Resources
+    #: The tiles of the busiest CTA, and the k_blocks in each.
     waves: Any
-    share: Any
-    busy: Any
-    #: Of a tile: slabs of K, folded chunks, and the pieces and tokens that are multiplied.
-    depth: Any
-    folds: Any
-    pieces: Any
-    tokens: Any
-    #: Of one slab, the rows that a block receives, and those of each operand that it fetches.
-    rows: Any
-    fetched_weights: Any
-    fetched_tokens: Any
-    straddling: Any
-    #: Clusters that read the same weights.
-    down: Any
-    #: Slabs in a stage, and in flight.
-    slabs: Any
-    in_flight: Any
-    #: Of the epilogue, for each consumer.
-    rounds: Any
-    consumers: Any
-    is_lone: Any
-    is_stacked: Any
-    is_in_pairs: Any
-    may_drift: Any
-    is_crossed: Any
-    is_evicted_first: Any
-    is_clustered: Any
-    is_by_tma: Any
-    is_ping_pong: Any
-    is_ragged: Any
-    is_swapped: Any
-    is_grouped: Any
-    is_activated: Any
-    token_bytes: Any
-    weight_bytes: Any
-    input_bytes: Any
-    result_bytes: Any
-    partial_sums: Any
+    k_blocks: Any
+    #: Whether a tile's epilogue runs during the next tile's mainloop.
+    overlaps_epilogue: Any
+
+
+def nanoseconds(load: Load, costs: Resources = COSTS) -> Any:
+    time = Resources(*(amount * cost for amount, cost in zip(load.used, costs, strict=True)))
+    memory = time.loaded_rows, time.unaligned_rows, time.l2_rows, time.latencies
+    mainloop = load.k_blocks * overlapped(8, time.mma, time.smem_rows + time.barriers, *memory)
+    epilogue = time.epilogues + time.accumulators + time.stores
+    hidden = mainloop + epilogue - overlapped(3, mainloop, epilogue)
+    tile = mainloop + epilogue - load.overlaps_epilogue * hidden
+    start = time.launches + time.ctas + time.clustered
+    return start + overlapped(3, (load.waves - 1) * tile + mainloop, time.dram_bytes) + epilogue
 
 
 def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
-    product, slots = work.product, tiling.slots(card)
-    height, weights = tiling.tokens * tiling.down, tiling.pieces * tiling.piece
-    if work.groups:
-        rows, spread = work.group_rows
-        matrices, down = product.m / rows, _tiles_in_group(rows, spread, height)
-        tokens = np.minimum(rows / down / tiling.down + STEP / 2, tiling.tokens)
-        count, all_rows = matrices, product.m
+    """`tiling` holds arrays."""
+    product, height = work.product, tiling.tokens * tiling.cluster_m
+    if product.groups:
+        rows, deviation = work.group_rows
+        count = weight_count = product.m / rows
+        clusters_m, all_rows = _tiles_in_group(rows, deviation, height), product.m
+        tokens = np.minimum(rows / clusters_m / tiling.cluster_m + STEP / 2, tiling.tokens)
     else:
-        matrices, down = math.prod(product.b.stored(product.batch)), ceil_div(product.m, height)
-        tokens, count, all_rows = tiling.tokens, product.count, product.m * product.count
-    split = round_up(ceil_div(product.k, tiling.splits), SLAB_DEPTH * tiling.slabs)
-    span: Any = np.minimum(np.where(tiling.folds, product.k, product.chunk), split)
-    spans = ceil_div(product.k, span)
-    tiles = np.ceil(down * count) * work.across(tiling) * spans
-    waves = np.ceil(tiles / slots)
-    # A last span may be short, which evens out over several waves.
-    terms = np.where(waves > 1, product.k / spans, np.minimum(span, product.k))
-    by_tma = work.writes_by_tma(tiling, card) & (spans == 1)
-    pitch = product.n if work.transposed else product.k
+        count, weight_count = product.batch_size, math.prod(product.b.stored(product.batch))
+        clusters_m, all_rows = ceil_div(product.m, height), product.m * count
+        tokens = tiling.tokens
+    split = round_up(ceil_div(product.k, tiling.splits), K_BLOCK * tiling.k_blocks)
+    slice_k: Any = np.minimum(np.where(tiling.reduces_in_cta, product.k, product.chunk), split)
+    slices, clusters_n = ceil_div(product.k, slice_k), work.clusters_n(tiling)
+    tiles = np.ceil(clusters_m * count) * clusters_n * slices
+    slots = max_clusters(tiling.cluster_size, card)
+    waves, ctas = np.ceil(tiles / slots), np.minimum(tiles, slots) * tiling.cluster_size
+    # The last slice may be short, which evens out over several waves.
+    terms = np.where(waves > 1, product.k / slices, np.minimum(slice_k, product.k))
+
+    # In a cluster, each CTA fetches its share of an operand and multicasts it.
+    own_weights, own_tokens = tiling.weights / tiling.cluster_m, tiling.tokens / tiling.cluster_n
+    shared, unshared, sharers = own_weights, own_tokens, clusters_m
+    if work.rasters_along_n:
+        shared, unshared, sharers = own_tokens, own_weights, clusters_n
+    merged = np.where(tiling.cluster_size > 1, 1, np.minimum(sharers, MERGED_REQUESTS))
+    weight_pitch = product.n if work.has_transposed_weights else product.k
     token_pitch = product.m if work.has_transposed_tokens else product.k
-    own_weights, own_tokens = weights / tiling.down, tiling.tokens / tiling.across
-    in_pairs = work.goes_in_pairs(tiling, card)
-    load = Load(
-        waves=waves,
-        share=np.maximum(tiles / slots, 1),
-        busy=np.minimum(tiles, slots) * tiling.blocks,
-        depth=np.ceil(terms / SLAB_DEPTH),
-        folds=tiling.folds * ceil_div(product.k, product.chunk),
-        pieces=tiling.pieces,
-        tokens=tokens,
-        rows=weights + tiling.tokens,
-        fetched_weights=own_weights,
-        fetched_tokens=own_tokens,
-        straddling=own_weights * _straddle(pitch) + own_tokens * _straddle(token_pitch),
-        down=down,
-        slabs=tiling.slabs,
-        in_flight=tiling.slabs * (tiling.stages(card, tiling.ring_offset(by_tma), np.minimum) - 1),
-        rounds=np.ceil(tokens / ROUND_TOKENS) * tiling.stack,
-        is_lone=tiling.consumers - tiling.ping_pong == 1,
-        consumers=tiling.consumers,
-        is_stacked=tiling.stack > 1,
-        is_in_pairs=in_pairs,
-        may_drift=(tiling.blocks == 1) & np.logical_not(in_pairs | (work.groups > 0)),
-        is_crossed=(tiling.down > 1) & (tiling.across > 1),
-        is_evicted_first=work.evicts_first(tiling, card) & (down < 1.5),
-        is_clustered=tiling.blocks > 1,
-        is_by_tma=by_tma,
-        is_ping_pong=tiling.ping_pong,
-        is_ragged=(tiling.piece % 16 > 0) & (not work.is_swapped),
-        is_swapped=work.is_swapped,
-        is_grouped=work.groups > 0,
-        is_activated=bool(product.activation or work.up) and not work.is_swiglu,
-        token_bytes=2.0 * all_rows * product.k,
-        weight_bytes=2.0 * matrices * work.matrices * product.n * product.k,
-        input_bytes=2.0 * (matrices * product.n if work.is_swapped else all_rows) * product.k,
-        result_bytes=2.0 * all_rows * product.n,
-        partial_sums=float(all_rows * product.n) * spans * (spans > 1),
+
+    by_tma = work.stores_by_tma(tiling, card) & (slices == 1)
+    stages = tiling.stages(card, tiling.pipeline_offset(by_tma), np.minimum)
+    accumulators = tiling.tile_atoms * ATOM * tokens
+    activated = tiling.atoms * ATOM * tokens * bool(product.activation or product.up)
+    operands = (all_rows + weight_count * work.weight_matrices * product.n) * product.k
+    partials = float(all_rows * product.n) * slices * (slices > 1)
+    used = Resources(
+        mma=tiling.tile_atoms * tokens,
+        smem_rows=tiling.tile_atoms * (ATOM + tokens),
+        barriers=(tiling.consumers - tiling.ping_pong == 1) / tiling.k_blocks,
+        loaded_rows=tiling.weights + tiling.tokens,
+        unaligned_rows=own_weights * _unaligned(weight_pitch)
+        + own_tokens * _unaligned(token_pitch),
+        l2_rows=ctas * (shared / merged + unshared),
+        latencies=1 / (tiling.k_blocks * (stages - 1)),
+        epilogues=1,
+        accumulators=accumulators + activated,
+        stores=np.where(by_tma, 0, accumulators / work.weight_matrices),
+        launches=1 + (slices > 1),
+        ctas=ctas,
+        clustered=tiling.cluster_size > 1,
+        dram_bytes=2.0 * operands + 8 * partials,  # Partials are written and read again, in fp32.
     )
-    if not work.goes_across:
-        return load
-    # To L2, the operand that neighbours share is the weights.
-    return load._replace(
-        fetched_weights=load.fetched_tokens,
-        fetched_tokens=load.fetched_weights,
-        down=work.across(tiling),
-        token_bytes=load.weight_bytes,
-        weight_bytes=load.token_bytes,
-    )
+    return Load(used, waves, np.ceil(terms / K_BLOCK), tiling.ping_pong)
 
 
-def time_of(load: Load, costs: Costs) -> Any:
-    main = load.depth * _slab(load, costs) + costs.fold * load.folds
-    per_sum = (
-        np.where(load.is_by_tma, costs.handed, costs.write) + costs.activation * load.is_activated
-    )
-    per_sum = per_sum + costs.scatter * (load.partial_sums > 0) + costs.swapped * load.is_swapped
-    per_sum = per_sum + costs.ragged * load.is_ragged
-    sums = load.pieces * PIECE * load.tokens
-    epilogue = costs.epilogue + costs.round * load.rounds + per_sum * sums
-    epilogue = epilogue * np.where(load.is_stacked, costs.stacked, 1)
-    epilogue = epilogue * np.where(load.consumers == 1, costs.lone, 1)
-    weight_bytes = load.weight_bytes * np.where(load.is_evicted_first, costs.evicted_first, 1)
-    read = load.token_bytes + weight_bytes * (1 + costs.short_reads / load.slabs)
-    dram = costs.dram * (read - costs.fresh * np.minimum(load.input_bytes, KEPT_BYTES))
-    stores = np.where(load.is_by_tma, 0, per_sum * sums)
-    in_turns = _overlapped(3, main, epilogue) + costs.unhidden * stores
-    tile = np.where(load.is_ping_pong, in_turns, main + epilogue)
-    waves = load.share + costs.idle * (load.waves - load.share)
-    return (
-        costs.start
-        + costs.block * load.busy
-        + costs.consumer * load.consumers
-        + costs.first_stage * load.rows * load.slabs
-        + costs.cluster * load.is_clustered
-        + _overlapped(3, (waves - 1) * tile + main, dram, costs.stored * load.result_bytes)
-        + epilogue
-        + costs.reduce * (load.partial_sums > 0)
-        + costs.partial * load.partial_sums
-    )
+def _unaligned(pitch: int) -> float:
+    """A row counts in full if it starts inside a sector, and half if only inside a cache line."""
+    return 1.0 if pitch % 16 else 0.5 if pitch % K_BLOCK else 0.0
 
 
-def _slab(load: Load, costs: Costs) -> Any:
-    merged = np.where(load.is_clustered, 1, 1 + costs.merged * (1 - 1 / load.down))
-    lone = np.where(load.is_lone, costs.lone, 1)
-    token_cost = costs.tokens * load.token_bytes / (load.token_bytes + costs.few_bytes)
-    missing = 1 - 1 / (1 + (load.token_bytes / KEPT_BYTES) ** 4)
-    token_cost = token_cost * (1 + costs.drift * load.may_drift * missing)
-    from_l2 = load.busy * (
-        load.fetched_weights / np.where(load.is_in_pairs, load.down, merged)
-        + token_cost * load.fetched_tokens
-    )
-    return costs.power * from_l2 + _overlapped(
-        8,
-        costs.mma * load.pieces * load.tokens,
-        costs.operands * load.pieces * (PIECE + load.tokens) * lone,
-        costs.chain + costs.stage / load.slabs,
-        costs.port * load.rows * lone,
-        costs.straddling * load.straddling,
-        costs.l2 * from_l2 * np.where(load.is_crossed, costs.crossed, 1),
-        costs.latency * np.where(load.is_grouped, costs.grouped, 1) / load.in_flight,
-    )
+def _tiles_in_group(rows: float, deviation: float, height: Any) -> Any:
+    """The mean tiles along M, with a logistic curve for the chance that a group needs one more."""
 
-
-def _straddle(pitch: int) -> float:
-    """What a row costs TMA: most if it starts inside a sector, and half that inside a line."""
-    return 1.0 if pitch % 16 else 0.5 if pitch % SLAB_DEPTH else 0.0
-
-
-def _tiles_in_group(rows: float, spread: float, height: Any) -> Any:
-    """On average, with a logistic curve for the chance that a group passes the nearest edges."""
-
-    def passes(edge: Any) -> Any:
-        return (1 + np.tanh((rows - edge) / spread)) / 2
+    def exceeds(edge: Any) -> Any:
+        return (1 + np.tanh((rows - edge) / deviation)) / 2
 
     whole = np.maximum(rows // height, 1)
-    return whole + passes(whole * height) + passes((whole + 1) * height)
-
-
-def _overlapped(power: int, *times: Any) -> Any:
-    """A little more than the longest, and more so the closer the others come."""
-    return sum(time**power for time in times) ** (1 / power)
+    return whole + exceeds(whole * height) + exceeds((whole + 1) * height)

@@ -1,218 +1,201 @@
-"""A launch of the fitted kernel: its `Params`, and the tensor maps that feed it."""
+"""A launch of the kernel: its `Params`, and the tensor maps that TMA reads and writes."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pmpp.core.card import Card
-from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
+from pmpp.core.geometry import ceil_div, round_up
 from pmpp.core.plan import RESULTS, Buffer, Step
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.product import ACTIVATIONS, Product, View
-from pmpp.gemm.sm90.swap_ab.tiling import (
-    PIECE,
-    ROUND_TOKENS,
-    SLAB_BYTES,
-    SLAB_DEPTH,
-    STEP,
-    Tiling,
-)
+from pmpp.gemm.product import ACTIVATIONS, K_BLOCK, K_BLOCK_BYTES, Product, View
+from pmpp.gemm.sm90.hardware import max_clusters, tensor_layout
+from pmpp.gemm.sm90.swap_ab.tiling import ATOM, STEP, SUBTILE_TOKENS, Tiling
 from pmpp.gemm.sm90.swap_ab.work import Work
-from pmpp.gemm.split_k import in_spans, span_of
+from pmpp.gemm.split_k import in_slices, slice_length
 
-#: Rows of `a` that go across together: more reuse of `b` in L2 against more of `a` to keep there.
-BAND_ROWS = 2048
-
-#: The sizes, strides and box of a tensor map's first three dimensions.
-_Map = tuple[tuple[int, int, int], tuple[int, int], tuple[int, int, int]]
-#: A `Feed`'s `shift`, `per_row` and `per_slab`.
-_Moves = tuple[int, ...]
+#: The rows of `a` in a raster group. More reuse `b` better in L2, but leave more of `a` to keep.
+RASTER_GROUP_ROWS = 2048
 
 
-def steps(work: Work, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    product = work.product
-    if tiling.folds:
-        return [_step(work.under(tiling.swapped), tiling, card, None)]
-    span = span_of(product, tiling.splits, SLAB_DEPTH * tiling.slabs)
+class _Map(NamedTuple):
+    """The first three dimensions of a tensor map."""
 
-    def launch(part: Product, count: int) -> Step:
-        seen = work._replace(product=part).under(tiling.swapped)
-        return _step(seen, tiling, card, span if count > 1 else None)
-
-    return in_spans(product, span, scratch, launch)
+    sizes: tuple[int, int, int]
+    strides: tuple[int, int]
+    box: tuple[int, int, int]
+    #: How a `TmaLoad` moves the box: its `shift`, its step for each row, and that for each k_block.
+    steps: tuple[int, ...] = ()
 
 
-def kernel_name(work: Work, tiling: Tiling) -> str:
-    shape = "1x128_folding" if tiling.folds else "1x256" if tiling.stack == 1 else "2x192"
-    return f"matmul_fitted_{work.product.form}_{shape}" + ("_grouped" if work.groups else "")
+def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
+    if tiling.reduces_in_cta:
+        return [_step(Work(product, tiling.swapped), tiling, card, None)]
+    slice_k = slice_length(product, tiling.splits, K_BLOCK * tiling.k_blocks)
+
+    def launch(product: Product, slices: int) -> Step:
+        return _step(Work(product, tiling.swapped), tiling, card, slice_k if slices > 1 else None)
+
+    return in_slices(product, slice_k, scratch, launch)
 
 
-def _step(work: Work, tiling: Tiling, card: Card, span: int | None) -> Step:
+def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
     product, out, bias = work.product, work.product.out, work.product.bias
-    down = ceil_div(product.m, tiling.tokens * tiling.down)
-    across = work.across(tiling)
-    if work.groups:
-        batch, tiles = (1, 1), min(product.m, down + work.groups - 1) * across
+    groups, columns = product.groups, work.columns(tiling)
+    clusters_m = ceil_div(product.m, tiling.tokens * tiling.cluster_m)
+    clusters_n = work.clusters_n(tiling)
+    if groups:
+        batch, tiles = (1, 1), min(product.m, clusters_m + groups - 1) * clusters_n
     else:
-        batch, tiles = product.batch, down * across * product.count
-    depth = ceil_div(product.k, SLAB_DEPTH)
-    by_tma = work.writes_by_tma(tiling, card)
-    ring_offset = tiling.ring_offset(by_tma)
-    stages = tiling.stages(card, ring_offset + tiling.tail_bytes(work.groups))
-    clusters = max(tiling.slots(card), 1)
-    if tiles <= clusters:  # Shared memory that is not needed is left to the next kernel's start.
-        clusters, stages = tiles, min(stages, ceil_div(depth, tiling.slabs) + 1)
-    table = ring_offset + stages * tiling.stage_bytes
-    # Whether a group has one tile down is known only on the card.
-    evicts_first = work.evicts_first(tiling, card) and (down == 1 or work.groups > 0)
-    feeds = [*_feeds(work, tiling, evicts_first)]
+        batch, tiles = product.batch, clusters_m * clusters_n * product.batch_size
+    k_blocks = ceil_div(product.k, K_BLOCK)
+    by_tma = work.stores_by_tma(tiling, card)
+    pipeline_offset, tail_bytes = tiling.pipeline_offset(by_tma), tiling.tail_bytes(groups)
+    stages = tiling.stages(card, pipeline_offset + tail_bytes)
+    clusters = max(max_clusters(tiling.cluster_size, card), 1)
+    if tiles <= clusters:  # Shared memory that is left free lets the next kernel start by PDL.
+        clusters, stages = tiles, min(stages, ceil_div(k_blocks, tiling.k_blocks) + 1)
+    table_offset = pipeline_offset + stages * tiling.stage_bytes
+    # Only the kernel knows whether a group has a single tile along M.
+    evicts_first = (clusters_m == 1 or groups > 0) and work.evicts_first(tiling, card)
+    tokens = _map(product.a, product.m, tiling.tokens, work.has_transposed_tokens, work, tiling)
+    weights = _map(product.b, product.n, columns, work.has_transposed_weights, work, tiling)
+    loads = [*_tma_loads(work, tiling, tokens, weights, evicts_first)]
     settings = {
-        "blocks": clusters * tiling.blocks,
-        "shared_bytes": table + tiling.tail_bytes(work.groups),
+        "blocks": clusters * tiling.cluster_size,
+        "shared_bytes": table_offset + tail_bytes,
         "consumers": tiling.consumers,
-        "producers": len(feeds),
+        "producers": len(loads),
         "stages": stages,
         "stage_bytes": tiling.stage_bytes,
-        "ring_offset": ring_offset,
-        "readers": 4 * tiling.pieces // tiling.stack * tiling.blocks,
-        "down_shift": tiling.down.bit_length() - 1,
-        "cluster_shift": tiling.blocks.bit_length() - 1,
+        "ring_offset": pipeline_offset,
+        "readers": 4 * (tiling.consumers - tiling.ping_pong) * tiling.cluster_size,
+        "down_shift": tiling.cluster_m.bit_length() - 1,
+        "cluster_shift": tiling.cluster_size.bit_length() - 1,
         "m": product.m,
         "n": product.n,
         "tokens": tiling.tokens,
-        "columns": work.columns(tiling),
+        "columns": columns,
         "last_row": max(product.m - tiling.tokens, 0),
-        "last_column": _last_column(work, tiling),
-        "slabs": tiling.slabs,
-        "depth": depth,
-        "span": depth if span is None else span // SLAB_DEPTH,
-        "down": down,
-        "across": across,
-        "band": _band(work, tiling, card),
+        # A tile starts on a whole vector of the result, and of weights that run along N.
+        "last_column": round_up(max(product.n - columns, 0), STEP),
+        "slabs": tiling.k_blocks,
+        "depth": k_blocks,
+        "span": k_blocks if slice_k is None else slice_k // K_BLOCK,
+        "down": clusters_m,
+        "across": clusters_n,
+        "band": _raster_group(work, tiling, card),
         "batch": batch,
-        **{f"feed{index}": feed for index, feed in enumerate(feeds)},
+        **{f"feed{index}": load for index, load in enumerate(loads)},
         "ping_pong": tiling.ping_pong,
-        "piece": tiling.piece,
-        "gated": work.up is not None,
+        "piece": tiling.atom_rows,
+        "gated": product.up is not None,
         "is_swiglu": work.is_swiglu,
         "keeps_sums": product.keeps_sums,
-        "chunk": product.chunk // SLAB_DEPTH,
-        **_operands(work, tiling),
+        "chunk": product.chunk // K_BLOCK,
+        **_stage_layout(work, tiling),
         "activation": ACTIVATIONS.index(product.activation),
         "out": (out.row, out.column, out.inner, out.outer, out.itemsize),
         "staged": work.writes_vectors,
         "swapped": work.is_swapped,
         "bias": (bias.column, bias.inner, bias.outer, bias.itemsize) if bias else (0,) * 4,
-        "groups": work.groups,
-        "table_offset": table,
-        "offsets_stride": work.offsets_stride or 0,
-        "a_map": _layout(product.a, product, _tokens(work, tiling)[0]),
-        "b_map": _layout(product.b, product, _weights(product.b, work, tiling)[0]),
-        "up_map": _layout(work.up, product, _weights(work.up, work, tiling)[0]) if work.up else (),
-        "out_map": _result(product, ROUND_TOKENS) if by_tma else (),
-        "last_out_map": _result(product, tiling.tokens % ROUND_TOKENS) if by_tma else (),
+        "groups": groups,
+        "table_offset": table_offset,
+        "offsets_stride": product.offsets_stride or 0,
+        "a_map": _layout(product.a, product, tokens),
+        "b_map": _layout(product.b, product, weights),
+        "up_map": _layout(product.up, product, weights) if product.up else (),
+        "out_map": _out_layout(product, SUBTILE_TOKENS) if by_tma else (),
+        "last_out_map": _out_layout(product, tiling.tokens % SUBTILE_TOKENS) if by_tma else (),
     }
-    views = (product.a, product.b, work.up or out, out, bias or out)
-    buffers = [view.buffer for view in views]
-    buffers.append(Buffer("offsets") if work.groups else out.buffer)
+    buffers = [view.buffer for view in (product.a, product.b, product.up or out, out, bias or out)]
+    buffers.append(Buffer("offsets") if groups else out.buffer)
     buffers += [
         Buffer(name, out.buffer.offset) if product.keeps_sums else out.buffer
         for name in RESULTS[1:3]
     ]
-    return Step(kernel_name(work, tiling), buffers, settings)
+    shape = "1x128_reducing" if tiling.reduces_in_cta else ("1x256", "2x192")[tiling.atoms - 1]
+    kernel = f"gemm_sm90_swap_ab_{product.format}_{shape}" + "_grouped" * (groups > 0)
+    return Step(kernel, buffers, settings)
 
 
-def _band(work: Work, tiling: Tiling, card: Card) -> int:
-    """Tiles that go across together."""
-    if work.goes_across:
+def _raster_group(work: Work, tiling: Tiling, card: Card) -> int:
+    """The rows of cluster tiles that are taken together, column by column."""
+    if work.rasters_along_n:
         return 1
-    if work.goes_in_pairs(tiling, card):
+    if work.rasters_in_pairs(tiling, card):
         return 2
-    return max(BAND_ROWS // (tiling.tokens * tiling.down), 1)
+    return max(RASTER_GROUP_ROWS // (tiling.tokens * tiling.cluster_m), 1)
 
 
-def _last_column(work: Work, tiling: Tiling) -> int:
-    """A tile starts on a whole vector of the result, and of weights that run along N."""
-    return round_up(max(work.product.n - work.columns(tiling), 0), STEP)
+def _stage_layout(work: Work, tiling: Tiling) -> dict[str, int]:
+    """A stage holds each matrix's weights, and then the tokens.
 
-
-def _operands(work: Work, tiling: Tiling) -> dict[str, int]:
-    """A stage holds each matrix's weights and then the tokens.
-
-    Each of these is slabs of all its rows or, if transposed, pieces of all the stage's depth.
+    Each operand is a series of k_blocks of all its rows or, if transposed, a series of atoms that
+    each span all the stage's K.
     """
-    slab = tiling.piece * SLAB_BYTES
-    piece = slab * tiling.slabs if work.transposed else slab
-    weights = tiling.pieces * slab * tiling.slabs
+    transposed, k_block = work.has_transposed_weights, tiling.atom_rows * K_BLOCK_BYTES
+    atom = k_block * tiling.k_blocks if transposed else k_block
+    weights = tiling.tile_atoms * k_block * tiling.k_blocks
     return {
-        "transposed": 2 if work.has_transposed_tokens else int(work.transposed),
-        "piece_bytes": piece if work.up is None else weights // 2,
-        "consumer_bytes": piece * tiling.stack // work.matrices,
-        "weights_slab_bytes": slab if work.transposed else slab * tiling.pieces // work.matrices,
+        "transposed": 2 if work.has_transposed_tokens else int(transposed),
+        "piece_bytes": weights // 2 if work.product.up else atom,
+        "consumer_bytes": atom * tiling.atoms // work.weight_matrices,
+        "weights_slab_bytes": k_block if transposed else work.columns(tiling) * K_BLOCK_BYTES,
         "tokens_offset": weights,
-        "tokens_slab_bytes": slab if work.has_transposed_tokens else tiling.tokens * SLAB_BYTES,
-        "tokens_piece_bytes": piece,
+        "tokens_slab_bytes": k_block
+        if work.has_transposed_tokens
+        else tiling.tokens * K_BLOCK_BYTES,
+        "tokens_piece_bytes": atom,
     }
 
 
-def _along_k(view: View, rows: int, loaded: int, work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
-    """A box takes several slabs only from a map that counts them, which cannot clip the last."""
-    k, box = work.product.k, (SLAB_DEPTH, loaded, tiling.slabs)
-    if tiling.slabs == 1:
-        return ((k, rows, 1), (view.row, 0), box), (0, 0, 1, 0, SLAB_DEPTH, 0, 0)
-    return ((SLAB_DEPTH, rows, k // SLAB_DEPTH), (view.row, SLAB_BYTES), box), (0, 0, 1, 0, 0, 0, 1)
+def _map(view: View, rows: int, loaded: int, transposed: bool, work: Work, tiling: Tiling) -> _Map:
+    """The map from which a tile loads `loaded` of an operand's `rows`.
 
-
-def _weights(view: View, work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
-    n, pieces = work.product.n, tiling.pieces // work.matrices
-    if work.transposed:
-        return _across_k(view, n, pieces, work, tiling)
-    return _along_k(view, n, pieces * tiling.piece, work, tiling)
-
-
-def _tokens(work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
-    a, m = work.product.a, work.product.m
-    if work.has_transposed_tokens:
-        return _across_k(a, m, tiling.tokens // PIECE, work, tiling)
-    return _along_k(a, m, tiling.tokens, work, tiling)
-
-
-def _across_k(view: View, n: int, pieces: int, work: Work, tiling: Tiling) -> tuple[_Map, _Moves]:
-    """For an operand that is contiguous along its `n` rows."""
-    k, depth = work.product.k, SLAB_DEPTH * tiling.slabs
-    if pieces == 1 or n % PIECE:
-        return ((n, k, 1), (view.column, 0), (PIECE, depth, 1)), (0, 1, 0, 0, 0, SLAB_DEPTH, 0)
-    counted = (PIECE, k, n // PIECE), (view.column, SLAB_BYTES), (PIECE, depth, pieces)
-    return counted, (PIECE.bit_length() - 1, 0, 0, 1, 0, SLAB_DEPTH, 0)
+    One box holds several k_blocks or atoms only if the map's third dimension counts them. TMA then
+    cannot clip the last one, so they must divide the extent.
+    """
+    k, count = work.product.k, tiling.k_blocks
+    if not transposed:
+        box = (K_BLOCK, loaded, count)
+        if count == 1:
+            return _Map((k, rows, 1), (view.row, 0), box, (0, 0, 1, 0, K_BLOCK, 0, 0))
+        sizes = (K_BLOCK, rows, k // K_BLOCK)
+        return _Map(sizes, (view.row, K_BLOCK_BYTES), box, (0, 0, 1, 0, 0, 0, 1))
+    if loaded == ATOM or rows % ATOM:
+        box = (ATOM, K_BLOCK * count, 1)
+        return _Map((rows, k, 1), (view.column, 0), box, (0, 1, 0, 0, 0, K_BLOCK, 0))
+    box = (ATOM, K_BLOCK * count, loaded // ATOM)
+    moves = (ATOM.bit_length() - 1, 0, 0, 1, 0, K_BLOCK, 0)
+    return _Map((ATOM, k, rows // ATOM), (view.column, K_BLOCK_BYTES), box, moves)
 
 
 def _layout(view: View, product: Product, found: _Map) -> tuple[int, ...]:
-    """A `TensorLayout`."""
-    sizes, strides, box = found
-    steps = (stride or VECTOR_BYTES for stride in (*strides, view.inner, view.outer))
-    return (view.itemsize, *sizes, *view.stored(product.batch), *steps, *box)
+    return tensor_layout(view, product.batch, found.sizes, found.strides, found.box)
 
 
-def _result(product: Product, rows: int) -> tuple[int, ...]:
-    """The `TensorLayout` for a round of the epilogue with that many rows, if it has any."""
-    found = (product.n, product.m, 1), (product.out.row, 0), (PIECE, rows, 1)
+def _out_layout(product: Product, rows: int) -> tuple[int, ...]:
+    """The `TensorLayout` for a subtile of the result with that many rows, if it has any."""
+    found = _Map((product.n, product.m, 1), (product.out.row, 0), (ATOM, rows, 1))
     return _layout(product.out, product, found) if rows else ()
 
 
-def _feeds(work: Work, tiling: Tiling, evicts_first: bool) -> Iterator[tuple[int, ...]]:
-    """A `Feed` for each box of a stage. A block's rank counts down its cluster, then across."""
+def _tma_loads(
+    work: Work, tiling: Tiling, tokens: _Map, weights: _Map, evicts_first: bool
+) -> Iterator[tuple[int, ...]]:
+    """A `TmaLoad` for each box of a stage. A CTA's rank in its cluster counts along M first."""
 
-    def tail(view: View, sharers: int, step: int) -> tuple[int, ...]:
+    def multicast(view: View, sharers: int, step: int) -> tuple[int, ...]:
         ranks = sum(1 << index * step for index in range(sharers))
         return (view.inner != 0, view.outer != 0, ranks, (sharers - 1) * step, step)
 
     product, offset = work.product, 0
-    share = tiling.pieces * tiling.piece * tiling.slabs * SLAB_BYTES // work.matrices
-    for index, view in enumerate([product.b, work.up] if work.up else [product.b], start=1):
-        (_, _, box), moves = _weights(view, work, tiling)
-        size = view.itemsize * box[0] * box[1] * box[2]
-        for number in range(share // size):
-            place = (index, offset, size, False, number * PIECE)
-            yield (*place, *moves, *tail(view, tiling.down, 1), evicts_first)
+    size = 2 * weights.box[0] * weights.box[1] * weights.box[2]
+    boxes = work.columns(tiling) * tiling.k_blocks * K_BLOCK_BYTES // size
+    shared = (*weights.steps, *multicast(product.b, tiling.cluster_m, 1), evicts_first)
+    for matrix in range(1, 1 + work.weight_matrices):  # `up` is laid out as `b` is.
+        for box in range(boxes):
+            yield (matrix, offset, size, False, box * ATOM, *shared)
             offset += size
-    _, moves = _tokens(work, tiling)
-    size = tiling.stage_bytes - offset
-    yield (0, offset, size, True, 0, *moves, *tail(product.a, tiling.across, tiling.down), False)
+    shared = (*tokens.steps, *multicast(product.a, tiling.cluster_n, tiling.cluster_m), False)
+    yield (0, offset, tiling.stage_bytes - offset, True, 0, *shared)

@@ -1,4 +1,4 @@
-"""The fitted kernel: every tiling that it is offered fits the card and gives the same bits."""
+"""sm90_swap_ab: every tiling that it is offered fits the card and gives the same bits."""
 
 import itertools
 import math
@@ -14,9 +14,9 @@ import pmpp
 from pmpp.catalog import OPS
 from pmpp.core.card import H100, card_of
 from pmpp.core.plan import Plan
-from pmpp.gemm.grouped.swap_ab import work_of
+from pmpp.gemm.grouped import product_of
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.sm90.swap_ab import choice, launch
+from pmpp.gemm.sm90 import swap_ab
 from pmpp.problems import grouped
 
 
@@ -28,9 +28,9 @@ def operands(m, n, k, groups, gated, transposed, make):
     return make(m, k), b, up if gated else None, ends if groups else None
 
 
-def work_for(a, b, up, offsets):
+def product_for(a, b, up, offsets):
     out = a.new_empty(len(a), b.shape[-1])
-    return work_of(grouped.describe(out, a, b, offsets, up=up, activation=None))
+    return product_of(grouped.describe(out, a, b, offsets, up=up, activation=None))
 
 
 def meta(*shape):
@@ -43,18 +43,18 @@ def test_every_candidate_for_a_size_class_keeps_within_the_cards_limits():
         m = rng.choice([1, 8, 100]) * rng.randint(1, 70)
         n, k = (rng.choice([8, 64, 256]) * rng.randint(1, 70) for _ in "nk")
         kind = rng.choice([0, 0, 5, 300]), rng.random() < 0.3, rng.random() < 0.4
-        work = work_for(*operands(m, n, k, *kind, meta))
-        if not choice.accepts(work, H100):
-            assert k > work.product.chunk and (work.groups or work.up)
+        product = product_for(*operands(m, n, k, *kind, meta))
+        if not swap_ab.supports(product, H100):
+            assert k > product.chunk and (product.groups or product.up)
             continue
-        for tiling in choice.candidates(work.typical(), H100):
-            step = launch.steps(work, tiling, H100, Scratch())[0]
+        for tiling in swap_ab.candidates(product.representative(), H100):
+            step = swap_ab.FAMILY.steps(product, tiling, H100, Scratch())[0]
             settings = step.settings
             seen.add(step.kernel)
             assert settings["shared_bytes"] <= H100.shared_memory
             assert 2 <= settings["stages"] <= 32 and settings["stage_bytes"] % 1024 == 0
-            assert settings["blocks"] <= 132 and settings["blocks"] % tiling.blocks == 0
-            assert settings["producers"] <= 4 and (tiling.slabs == 1 or k % 64 == 0)
+            assert settings["blocks"] <= 132 and settings["blocks"] % tiling.cluster_size == 0
+            assert settings["producers"] <= 4 and (tiling.k_blocks == 1 or k % 64 == 0)
             copied = 0
             for index in range(settings["producers"]):
                 which, offset, size, *_ = settings[f"feed{index}"]
@@ -89,17 +89,17 @@ CASES = {
 def test_every_candidate_has_the_bits_of_the_triton_back_end(case, dtype):
     card = card_of(torch.device("cuda", 0))
     a, b, up, offsets = operands(*CASES[case], lambda *s: normal(*s, dtype=dtype, device="cuda"))
-    work = work_for(a, b, up, offsets)
-    if not choice.accepts(work, card):
+    product = product_for(a, b, up, offsets)
+    if not swap_ab.supports(product, card):
         pytest.skip("needs a Hopper card")
     name = "gated_matmul" if up is not None else "matmul" if offsets is None else "grouped_matmul"
     tensors = [each for each in (a, b, up, offsets) if each is not None]
     expected = getattr(pmpp, name)(*tensors, activation=None, backend="triton")
-    for tiling in choice.candidates(work.typical(), card):
+    for tiling in swap_ab.candidates(product.representative(), card):
 
         def planner(problem, card, tiling=tiling):
             scratch = Scratch()
-            return Plan(launch.steps(work, tiling, card, scratch), scratch.bytes)
+            return Plan(swap_ab.FAMILY.steps(product, tiling, card, scratch), scratch.bytes)
 
         out = Guarded(expected.shape, dtype, "cuda")
         forced = planned_by(OPS[name], planner)

@@ -1,4 +1,4 @@
-"""Launches of the mma.sync kernel, which serves every grouped or gated product from sm_80 on."""
+"""The multistage kernel's form that serves every grouped or gated product from sm_80 on."""
 
 import enum
 import itertools
@@ -8,14 +8,14 @@ from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import ceil_div, size_class
 from pmpp.core.plan import Buffer, Plan, Step
-from pmpp.gemm.grouped.product import product_of
+from pmpp.gemm.grouped import product_of
 from pmpp.gemm.packing import Copy, Scratch, is_transposed, pack, readable
 from pmpp.gemm.product import MAX_EXTENT, View
-from pmpp.gemm.sm80.multistage import BAND
+from pmpp.gemm.sm80.multistage import RASTER_GROUP, operand
 from pmpp.problems.grouped import GroupedProblem
 from pmpp.problems.matmul import RADIX
 
-#: The kernel keeps two levels of the chunks' tree, so a longer sum would not have matmul's bits.
+#: The kernel adds chunks in a tree of two levels, so a longer sum would not have matmul's bits.
 MAX_CHUNKS = RADIX**2
 
 
@@ -24,7 +24,7 @@ class Divides(enum.IntEnum):
 
     NOTHING = 0
     ROWS = 1
-    DEPTH = 2
+    K = 2
 
 
 def plan(problem: GroupedProblem, card: Card, side: int | None = None) -> Plan:
@@ -42,11 +42,11 @@ def plan_over_k(problem: GroupedProblem, card: Card, side: int | None = None) ->
     """Tensor cores read TF32 only along K, so fp32 keeps its full accuracy."""
     rows = size_class(problem.m)
     side = side or _side(problem, card, rows, ceil_div(rows, 128) * problem.groups)
-    return _plan(replace(problem, tf32=False), Divides.DEPTH, side)
+    return _plan(replace(problem, tf32=False), Divides.K, side)
 
 
 def _side(problem: GroupedProblem, card: Card, rows: int, row_tiles: float) -> int:
-    """The large tile, if it fills the card and a group's `rows` are more than the small one's."""
+    """The tile's side: 128 if such tiles fill the card and a group has over 64 `rows`, else 64."""
     is_able = (
         problem.a.dtype.itemsize == 2 and problem.k <= problem.chunk and not problem.keeps_sums
     )
@@ -55,7 +55,7 @@ def _side(problem: GroupedProblem, card: Card, rows: int, row_tiles: float) -> i
 
 
 def _plan(problem: GroupedProblem, divides: Divides, side: int) -> Plan:
-    longest = MAX_EXTENT if divides is Divides.DEPTH else MAX_CHUNKS * problem.chunk
+    longest = MAX_EXTENT if divides is Divides.K else MAX_CHUNKS * problem.chunk
     if problem.k > longest:
         raise Unsupported(
             f"K is {problem.k}, and with N = {problem.n} it sums at most {longest} terms"
@@ -73,37 +73,36 @@ def _plan(problem: GroupedProblem, divides: Divides, side: int) -> Plan:
 def _steps(
     problem: GroupedProblem, index: tuple[int, ...], divides: Divides, side: int, scratch: Scratch
 ) -> list[Step]:
-    product, second = product_of(problem, index)
+    product = product_of(problem, index)
     inner = product.batch[0]
     copies: list[Copy] = []
 
-    def operand(view: View, rows: int, is_weight: bool) -> tuple[Buffer, tuple[int, ...]]:
+    def loaded(view: View, rows: int, is_weight: bool) -> tuple[Buffer, tuple[int, ...]]:
         """A group starts anywhere, so what the offsets divide cannot be the contiguous axis."""
-        transposed, needed, wanted = divides is Divides.DEPTH, list[Copy](), product
-        if is_weight and product.form == "pieces":  # The kernel cuts it, and reads it as for TF32.
-            wanted = replace(product, tf32=True)
+        transposed, needed, wanted = divides is Divides.K, list[Copy](), product
+        if is_weight and product.format == "bf16x3":  # The kernel loads fp32, and splits it.
+            wanted = product._replace(tf32=True)
             transposed |= view.row == view.itemsize != view.column
         if product.k and inner and transposed:
-            across = replace(wanted, k=rows)
+            across = wanted._replace(k=rows)
             lines, needed = readable(view.transposed(), product.k, across, scratch, False, True)
             view = lines.transposed()
         elif product.k and inner:
             view, needed = readable(view, rows, wanted, scratch, False, not is_weight)
             transposed = is_transposed(view, product.k)
         copies.extend(needed)
-        pitch = view.column if transposed else view.row
-        return view.buffer, (rows, transposed, pitch, view.inner, view.plane, view.outer)
+        return view.buffer, operand(view, rows, transposed)
 
-    a, b = operand(product.a, product.m, False), operand(product.b, product.n, True)
-    up = operand(second, product.n, True) if second else b
+    a, b = loaded(product.a, product.m, False), loaded(product.b, product.n, True)
+    up = loaded(product.up, product.n, True) if product.up else b
     tiled = product
     if divides is Divides.ROWS:  # The rows after the last group start a tile of their own too.
-        tiled = replace(product, m=(problem.most_row_tiles(side) + 1) * side, batch=(1, 1))
+        tiled = product._replace(m=(problem.most_row_tiles(side) + 1) * side, batch=(1, 1))
     if max(tiled.m, tiled.n, tiled.tiles((side, side))) > MAX_EXTENT:
         raise Unsupported(f"a result of {problem.m} by {problem.n} has too many tiles")
-    units = 2 if product.tf32 else 1
+    units = 2 if product.tf32 else 1  # The kernel counts K in elements of 16 bits.
     settings = {
-        **tiled.settings((side, side), BAND),
+        **tiled.settings((side, side), RASTER_GROUP),
         "a": a[1],
         "b": b[1],
         "up": up[1],
@@ -114,9 +113,9 @@ def _steps(
         "divides": divides,
         "offsets_stride": problem.offsets_stride or 0,
         "groups": problem.groups,
-        "limit": problem.k if divides is Divides.DEPTH else problem.m,
+        "limit": problem.k if divides is Divides.K else problem.m,
     }
     out = product.out.buffer
     sums = [out._replace(name=x) if problem.keeps_sums else out for x in ("second", "third")]
     buffers = [a[0], b[0], up[0], Buffer("offsets"), *sums, *product.epilogue_buffers()]
-    return [*pack(copies), Step(f"grouped_ampere_{product.form}_{side}", buffers, settings)]
+    return [*pack(copies), Step(f"gemm_sm80_grouped_{product.format}_{side}", buffers, settings)]
