@@ -29,8 +29,6 @@ STACK = 32
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
     r"6reduce.*4foldI": 784,
-    # The widest strip spills with neither operand in pairs, on this card but not on Hopper.
-    r"sm_120 .*5strip.*Li16ELb0ELb0E": 96,
 }
 
 

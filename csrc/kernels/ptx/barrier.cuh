@@ -34,7 +34,7 @@ __device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Arrives at an mbarrier of this CTA. Available from sm_80 on.
+// Arrives at an mbarrier of this CTA.
 __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -46,12 +46,8 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
   asm volatile(
       "{\n"
       ".reg .pred done;\n"
-#if __CUDA_ARCH__ >= 900
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-#else
-      "AGAIN: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-#endif
       "@!done bra AGAIN;\n"
       "}" ::"r"(barrier),
       "r"(parity)

@@ -16,28 +16,7 @@ class GlobalFragments {
  public:
   using Fragments = uint32_t[kSteps][Format::kComponents][2];
 
-  // `left` elements of K remain from `from` on.
-  template <bool kPaired>
-  __device__ __forceinline__ void load_step(int step, const char* from, int64_t stride, int left) {
-    if (kPaired) stride = sizeof(Source);
-#pragma unroll
-    for (int i = 0; i < 2; ++i, from += 8 * stride) {
-      uint32_t &low = words_[4 * step + 2 * i], &high = words_[4 * step + 2 * i + 1];
-      low = high = 0;
-      if (8 * i >= left) continue;
-      if constexpr (!kPaired) {
-        low = *reinterpret_cast<const Source*>(from);
-        if (8 * i + 1 < left) high = *reinterpret_cast<const Source*>(from + stride);
-      } else if constexpr (Format::kIs16Bit) {
-        low = *reinterpret_cast<const uint32_t*>(from);
-      } else {
-        const uint2 pair = *reinterpret_cast<const uint2*>(from);
-        low = pair.x, high = pair.y;
-      }
-    }
-  }
-
-  // Loads consecutive steps along K. `steps` is the same across the warp.
+  // `left` elements of K remain from `from` on. `steps` is the same across the warp.
   template <bool kPaired>
   __device__ __forceinline__ void load(const char* from, int64_t stride, int left,
                                        int steps = kSteps) {
@@ -73,6 +52,24 @@ class GlobalFragments {
   }
 
  private:
+  template <bool kPaired>
+  __device__ __forceinline__ void load_step(int step, const char* from, int64_t stride, int left) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i, from += 8 * stride) {
+      uint32_t &low = words_[4 * step + 2 * i], &high = words_[4 * step + 2 * i + 1];
+      if (8 * i >= left) continue;
+      if constexpr (!kPaired) {
+        low = *reinterpret_cast<const Source*>(from);
+        if (8 * i + 1 < left) high = *reinterpret_cast<const Source*>(from + stride);
+      } else if constexpr (Format::kIs16Bit) {
+        low = *reinterpret_cast<const uint32_t*>(from);
+      } else {
+        const uint2 pair = *reinterpret_cast<const uint2*>(from);
+        low = pair.x, high = pair.y;
+      }
+    }
+  }
+
   uint32_t words_[4 * kSteps];
 };
 

@@ -29,8 +29,7 @@ class Consumer {
   __device__ __forceinline__ void run() {
     const ClusterScheduler scheduler(params_);
     const uint32_t count = params_.scheduler.count, stride = scheduler.stride << params_.ping_pong;
-    const bool direct =
-        !Format::kIs16Bit || (Shape::kHasSpareRegisters && params_.store == Store::kDirect);
+    const bool direct = !Format::kIs16Bit || params_.store == Store::kDirect;
     uint32_t work = scheduler.first + (params_.ping_pong ? index_ * scheduler.stride : 0);
     Accumulators acc = {};
     ptx::pdl_wait();
@@ -50,7 +49,7 @@ class Consumer {
       } else if constexpr (Format::kComponents > 1) {
         mainloop_bf16x3(acc, slice.steps);
       } else {
-        mainloop(acc, Shape::kHasSpareRegisters ? slice.steps : params_.k_steps, other_follows);
+        mainloop(acc, slice.steps, other_follows);
       }
 
       if (__builtin_expect(direct, !Format::kIs16Bit)) {
@@ -124,7 +123,7 @@ class Consumer {
   __device__ __forceinline__ void mainloop_shifted(Accumulators& acc, const KSlice& slice,
                                                    int inner) {
     const int shift = params_.a_skew.shift(inner);
-    [[maybe_unused]] Accumulators earlier_chunks = {};
+
 #pragma unroll 1
     for (int step = slice.first; step < slice.first + slice.steps; ++step, pipeline_.advance()) {
       pipeline_.consumer_wait();
@@ -135,14 +134,6 @@ class Consumer {
       params_.loads[1].transposed ? stage().template multiply_registers<true>(acc, a)
                                   : stage().template multiply_registers<false>(acc, a);
       release(pipeline_.empty());
-      if (Shape::kReducesInCta && ((step + 1) & (params_.chunk_steps - 1)) == 0) {
-#pragma unroll
-        for (int i = 0; i < Shape::kAccumulators; ++i) earlier_chunks[i] += acc[i], acc[i] = 0.f;
-      }
-    }
-    if constexpr (Shape::kReducesInCta) {
-#pragma unroll
-      for (int i = 0; i < Shape::kAccumulators; ++i) acc[i] += earlier_chunks[i];
     }
   }
 
@@ -151,8 +142,7 @@ class Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int k_block = 0; k_block < Shape::kStageKBlocks; ++k_block) {
-      stage().template issue<kTransposeA, kTransposeB>(acc, k_block, k_block,
-                                                       k_block > 0 || step > 0);
+      stage().template issue<kTransposeA, kTransposeB>(acc, k_block, k_block > 0 || step > 0);
     }
     ptx::wgmma_commit();
   }

@@ -145,7 +145,7 @@ class Epilogue {
   int next_ = Shape::kSubtiles;
   int second_buffer_ = -1;  // the buffer whose subtile, `next_`, is due to the second output, or -1
   uint32_t held_[Shape::kAccumulators / 2] = {};
-  uint32_t bias_[(Shape::kTileN + 31) / 32] = {};  // of columns l, l + 32, ... in lane l
+  uint32_t bias_[Shape::kTileN / 32] = {};  // of columns l, l + 32, ... in lane l
 };
 
 }  // namespace pmpp::gemm::sm90_general

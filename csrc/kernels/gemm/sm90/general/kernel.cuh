@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
   } else {
     const int readers = (4 * params.consumers >> params.ping_pong) * params.cluster_size;
     pipeline.init(warp, 4 * params.consumers, 2, readers);
-    if (warp == 1 && params.store <= Store::kTransposed && ptx::elect_one()) {
+    if (warp == 1 && params.store == Store::kTma && ptx::elect_one()) {
       ptx::prefetch_tensor_map(params.maps[2]);
     }
     sync_and_launch_dependents(params);

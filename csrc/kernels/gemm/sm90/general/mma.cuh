@@ -20,11 +20,10 @@ struct StageMma {
 
   // Issues the product of one k_block of each operand.
   template <bool kTransposeA, bool kTransposeB>
-  __device__ __forceinline__ void issue(Accumulators& acc, int a_k_block, int b_k_block,
-                                        bool accumulate) const {
+  __device__ __forceinline__ void issue(Accumulators& acc, int k_block, bool accumulate) const {
     constexpr int kRowBytes = kTransposeA ? Shape::kStageKBlocks * kBlockKBytes : kBlockKBytes;
     constexpr int kStep = kTransposeA ? 16 * kBlockKBytes : 32;
-    const uint32_t k_block = a_k_block * (kTransposeA ? 64 * kBlockKBytes : a_k_block_bytes);
+    const uint32_t offset = k_block * (kTransposeA ? 64 * kBlockKBytes : a_k_block_bytes);
     const uint64_t rows = ptx::matrix_descriptor(a + first_row * kRowBytes, kBlockKBytes, 0);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -32,8 +31,8 @@ struct StageMma {
       for (int i = 0; i < Shape::kAtoms; ++i) {
         ptx::wgmma<Element, kTransposeA, kTransposeB>(
             reinterpret_cast<Atom*>(acc)[i],
-            ptx::advance_descriptor(rows, k_block + k * kStep + i * 64 * kRowBytes),
-            b_descriptor<kTransposeB>(b_k_block, k), accumulate || k > 0);
+            ptx::advance_descriptor(rows, offset + k * kStep + i * 64 * kRowBytes),
+            b_descriptor<kTransposeB>(k_block, k), accumulate || k > 0);
       }
     }
   }

@@ -28,18 +28,16 @@ struct Shape {
   static constexpr int kAtoms = kAtoms_, kTileN = kTileN_, kStageKBlocks = kStageKBlocks_;
   static constexpr bool kShifts = kRows == Rows::kShifted;
 
-  static constexpr int kKBlockElements = kBlockKBytes / sizeof(Element);
-  static constexpr int kStageK = kKBlockElements * kStageKBlocks / Format::kComponents;
+  static constexpr int kStageK =
+      kBlockKBytes / sizeof(Element) * kStageKBlocks / Format::kComponents;
   // Columns in one swizzled row, for a row-major b and for the result.
-  static constexpr int kPanel = kTileN % 64 == 0 ? 64 : kTileN % 32 == 0 ? 32 : 16;
+  static constexpr int kPanel = kTileN % 64 == 0 ? 64 : 32;
   static constexpr int kSubtiles = kAtoms * kTileN / kPanel;
   static constexpr int kAccumulators = kAtoms * kTileN / 2;
-  // Whether registers remain for the direct epilogue, or to hold a finished tile as 16-bit pairs.
-  static constexpr bool kHasSpareRegisters = kAccumulators <= 128;
+  static_assert(kTileN % 32 == 0);
+  static_assert(kAccumulators <= 128, "the epilogue needs the other registers");
   // Whether a finished tile is stored during the next tile's main loop.
-  static constexpr bool kOverlapsEpilogue = kHasSpareRegisters && Format::kIs16Bit && !kShifts;
-  // Whether the chunks of K can be reduced in the CTA, in a second set of accumulators.
-  static constexpr bool kReducesInCta = kShifts && kAccumulators <= 96;
+  static constexpr bool kOverlapsEpilogue = Format::kIs16Bit && !kShifts;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kUsesSetmaxnreg = kAccumulators * Format::kComponents > 64;
 };
@@ -63,10 +61,9 @@ struct TmaLoad {
 };
 
 enum class Store {
-  kTma,         // through shared memory and TMA
-  kTransposed,  // through shared memory and TMA, for a column-major `out`
-  kStaged,      // through shared memory, for a 16-bit `out` that TMA cannot address
-  kDirect,      // by the direct epilogue, which takes any strides and types
+  kTma,     // through shared memory and TMA
+  kStaged,  // through shared memory, for a 16-bit `out` that TMA cannot address
+  kDirect,  // by the direct epilogue, which takes any strides and types
 };
 
 // How TMA addresses a matrix whose rows are not 16-byte aligned. Every eighth row begins equally
@@ -90,7 +87,6 @@ struct Params {
   int ping_pong;            // two consumers take whole tiles in turn, instead of half of each
   int k_steps, last_steps;  // stages in a split-K slice, and in the last
   Divider slices;           // the outer batch index counts these fastest
-  int chunk_steps;          // stages in a chunk, a power of two; 0 unless a slice has several
   int stages, stage_bytes;
   int prefetch;  // stages that are prefetched into L2 before the PDL wait
   int staging_offset, staging_buffers, barrier_offset;

@@ -54,10 +54,13 @@ class Staging {
   template <int kCount>
   __device__ __forceinline__ void fill(const uint32_t (&pairs)[kCount], int first) const {
     drain();
-    if (params_.store == Store::kTransposed) {
-      store_subtiles<true>(pairs, first);
-    } else {
-      store_subtiles<false>(pairs, first);
+    // Registers have no run-time index, so the code has the stmatrix of every subtile, and
+    // predicates choose among them.
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) {
+      const uint32_t buffer = i / kMoves - first;
+      ptx::stmatrix<false>(lane_row(buffer, i % kMoves), pairs + 4 * i,
+                           buffer < params_.staging_buffers);
     }
     publish();
   }
@@ -94,10 +97,8 @@ class Staging {
     if (params_.store == Store::kStaged || (skew.mask && at_end)) {
       copy_rows(start_ + buffer * kSubtileBytes, origin, second ? params_.second_offset : 0);
     } else if (ptx::elect_one()) {
-      const bool transposed = params_.store == Store::kTransposed;
-      const int column = origin.column + skew.start(origin.inner);
-      const ptx::TmaCoord at = {transposed ? origin.row : column, transposed ? column : origin.row,
-                                0, skew.mask ? 0 : origin.inner, origin.outer};
+      const ptx::TmaCoord at = {origin.column + skew.start(origin.inner), origin.row, 0,
+                                skew.mask ? 0 : origin.inner, origin.outer};
       ptx::tma_store(params_.maps[2 + second], at, address(buffer));
     }
     __syncwarp();
@@ -112,10 +113,9 @@ class Staging {
   }
 
   // TMA's swizzle for lines of this width, which also keeps stmatrix free of bank conflicts.
-  template <int kLineBytes = kRowBytes>
   static __device__ __forceinline__ uint32_t swizzled(uint32_t line, uint32_t byte) {
-    const uint32_t offset = line * kLineBytes + byte;
-    return offset ^ (offset >> 3 & (kLineBytes - 16));
+    const uint32_t offset = line * kRowBytes + byte;
+    return offset ^ (offset >> 3 & (kRowBytes - 16));
   }
 
   __device__ __forceinline__ uint32_t address(int buffer) const {
@@ -126,40 +126,21 @@ class Staging {
     return address(buffer) + (swizzled(threadIdx.x % 16, threadIdx.x & 16) ^ 32 * move);
   }
 
-  // Transposed, a buffer has a line of 16 rows for each column.
-  __device__ __forceinline__ uint32_t lane_column(int buffer, int move) const {
-    const uint32_t lane = threadIdx.x % 32;
-    return address(buffer) + swizzled<32>(lane / 16 * 8 + lane % 8, (lane & 8) * 2) +
-           16 * 32 * move;
-  }
-
-  // Registers have no run-time index, so the code has the stmatrix of every subtile, and predicates
-  // choose among them.
-  template <bool kTranspose, int kCount>
-  __device__ __forceinline__ void store_subtiles(const uint32_t (&pairs)[kCount], int first) const {
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      const uint32_t buffer = i / kMoves - first, move = i % kMoves;
-      ptx::stmatrix<kTranspose>(kTranspose ? lane_column(buffer, move) : lane_row(buffer, move),
-                                pairs + 4 * i, buffer < params_.staging_buffers);
-    }
-  }
-
   // For an `out` that TMA cannot address: lanes lie along a row, one element each.
   __device__ __forceinline__ void copy_rows(const char* buffer, Coord origin,
                                             int64_t offset) const {
-    constexpr int kRowsAtOnce = 4, kRuns = (kPanel + 31) / 32;
+    constexpr int kRowsAtOnce = 4, kRuns = kPanel / 32;
     const DirectEpilogue& epilogue = params_.epilogue;
     const int lane = threadIdx.x % 32, rows = min(16, epilogue.m - origin.row);
     origin.column += lane;
-    const int remaining = min(kPanel - lane, epilogue.n - origin.column);
+    const int remaining = epilogue.n - origin.column;
     char* to = epilogue.out.at(origin) + offset;
 #pragma unroll 1
     for (int top = 0; top < rows; top += kRowsAtOnce) {
       uint16_t values[kRowsAtOnce][kRuns];
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce * kRuns; ++i) {
-        const uint32_t from = swizzled(top + i / kRuns, 2 * (lane % kPanel + i % kRuns * 32));
+        const uint32_t from = swizzled(top + i / kRuns, 2 * (lane + i % kRuns * 32));
         values[i / kRuns][i % kRuns] = *reinterpret_cast<const uint16_t*>(buffer + from);
       }
 #pragma unroll

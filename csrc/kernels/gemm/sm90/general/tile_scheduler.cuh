@@ -26,7 +26,7 @@ struct ClusterScheduler {
   __device__ __forceinline__ explicit ClusterScheduler(const Params& params) {
     const int shift = __ffs(params.cluster_size) - 1, rank = blockIdx.x & (params.cluster_size - 1);
     first = blockIdx.x >> shift, stride = gridDim.x >> shift;
-    cluster_m = rank & (params.cluster_rows - 1),
+    cluster_m = rank & (params.cluster_rows - 1);
     cluster_n = rank >> (__ffs(params.cluster_rows) - 1);
   }
 
