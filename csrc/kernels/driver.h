@@ -18,8 +18,9 @@ void* driver_function(const char* name);
 
 // A kernel with its launch shape, on the device that was current when it was made.
 //
-// From Hopper on, a launch of the library's may begin while the kernel before it still runs. So
-// every kernel calls `ptx::pdl_wait()` before it reads or writes global memory.
+// From Hopper on, the library's launches use programmatic dependent launch (PDL), and may begin
+// while the kernel before still runs. So every kernel calls `ptx::pdl_wait()` before it reads or
+// writes global memory.
 class Launcher {
  public:
   // The kernel takes one argument, a struct. Clusters lie along the grid's x.
@@ -27,7 +28,7 @@ class Launcher {
   Launcher(void (*kernel)(Params), dim3 grid, dim3 block, int shared_bytes = 0, int cluster = 1)
       : Launcher(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, cluster) {}
 
-  // Shrinks the grid to the blocks that the card runs at once, for a persistent kernel.
+  // Shrinks the grid to the clusters that the card runs at once, for a persistent kernel.
   void limit_to_resident_clusters();
 
   // Defined in call.cpp.
@@ -46,7 +47,8 @@ class Launcher {
   CUfunction function_;
   dim3 grid_, block_;
   unsigned shared_bytes_, cluster_;
-  // Code compiled for a card before Hopper has no wait in it, whichever card runs it.
+  // Whether launches may use PDL. Code compiled for a card before Hopper has no `pdl_wait` in it,
+  // whichever card runs it.
   bool waits_;
 };
 

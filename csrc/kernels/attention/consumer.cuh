@@ -1,5 +1,5 @@
-// A consumer warpgroup: the main loop over the KV tiles, for 64 rows. S = Q Kᵀ, P = exp2(S -
-// row_max) and O += P V.
+// A consumer warpgroup: the main loop over the KV tiles, for 64 rows. For each tile it computes the
+// scores S = Q Kᵀ, their softmax P, and O += P V.
 //
 // The softmax of one tile overlaps P V of the tile before. Two consumers also play ping-pong, so
 // that the softmax of one overlaps the other's wgmmas.

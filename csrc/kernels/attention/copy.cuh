@@ -40,9 +40,9 @@ Step prepare_copy(const Settings& settings) {
   std::copy_n(settings.integers("sizes").begin(), 4, params.sizes);
   std::copy_n(settings.integers("strides").begin(), 4, params.strides);
   params.rows = params.sizes[0] * params.sizes[1] * params.sizes[2];
-  const int64_t blocks = (params.rows + kCopyRows - 1) / kCopyRows;
+  const int64_t ctas = (params.rows + kCopyRows - 1) / kCopyRows;
   return [params,
-          launch = Launcher(attention_copy<Word>, blocks, dim3(32, kCopyRows))](const Call& call) {
+          launch = Launcher(attention_copy<Word>, ctas, dim3(32, kCopyRows))](const Call& call) {
     CopyParams bound = params;
     bound.from = call.buffers[0], bound.to = call.buffers[1];
     launch(&bound, call);

@@ -25,7 +25,6 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
   const int warp = sm90::warp_index(), consumer_warps = 4 * params.consumers;
   if (warp == 0) {
     Memory<Shape>::kv_pipeline(params).init(0, 1, 1, consumer_warps);
-
     // Every consumer thread reads the work, and so does the thread that loads K and V.
     work_pipeline(0).init(0, 1, 1, consumer_warps * kWarp + 1);
     q_pipeline().init(0, 1, 1, consumer_warps);

@@ -42,21 +42,21 @@ Params read_params(const Settings& settings, int head_dim) {
       sm90::kMaxSharedBytes - sizeof(Control) - params.consumers * (sizes.q + sizes.saved);
   params.stages = std::min(free / sizes.stage, kMaxStages);
 
-  const int heads = params.output.heads, packed_heads = settings.integer("packed");
-  const int section_packs = settings.integer("members"),
-            section_stride = settings.integer("window");
+  const int heads = params.output.heads, packed_heads = settings.integer("packed_heads");
+  const int section_packs = settings.integer("section_packs");
+  const int section_stride = settings.integer("section_stride");
   const int packs = settings.integers("rows")[0] * (heads / packed_heads);
-  params.consumer_queries = kBlockM / packed_heads, params.m_blocks = settings.integer("blocks");
+  params.consumer_queries = kBlockM / packed_heads, params.m_blocks = settings.integer("m_blocks");
   params.packed_heads = Divider(packed_heads), params.packs = Divider(heads / packed_heads);
   params.group = Divider(heads / settings.integer("key_heads"));
   // The last section also takes the packs that are left over.
   params.last_section = packs / section_packs - 1;
   params.section_stride = Divider(section_stride), params.section_packs = Divider(section_packs);
   params.last_section_packs = Divider(section_packs + packs % section_packs);
-  const int work_count =
+  const int works_per_chunk =
       params.last_section * section_stride + params.last_section_packs.divisor * params.m_blocks;
-  params.works_per_chunk = Divider(work_count),
-  params.work_count = work_count * params.output.chunks;
+  params.works_per_chunk = Divider(works_per_chunk);
+  params.work_count = works_per_chunk * params.output.chunks;
   return params;
 }
 
@@ -78,8 +78,8 @@ Output read_output(const Settings& settings) {
   Output output = {read_tensor(settings, "out")};
   const std::vector<int64_t> rows = settings.integers("rows");
   output.heads = rows.at(1), output.queries = rows.at(2);
-  output.value_size = settings.integer("value_size"), output.chunks = settings.integer("parts");
-  output.is_fp32 = settings.integer("is_wide");
+  output.value_size = settings.integer("value_size"), output.chunks = settings.integer("splits");
+  output.is_fp32 = settings.integer("is_fp32");
   return output;
 }
 
@@ -96,7 +96,7 @@ Step make_step(const Settings& settings, void (*kernel)(Params), int head_dim, i
                        {settings.integer("key_heads"), tensor.head}, {batches, tensor.batch});
   };
   const auto keys = kv_encoder("k", key_size), values = kv_encoder("v", planned.output.value_size);
-  const Launcher launch(kernel, settings.integer("grid"), (consumers + 1) * kWarpgroup,
+  const Launcher launch(kernel, settings.integer("ctas"), (consumers + 1) * kWarpgroup,
                         sm90::kMaxSharedBytes);
 
   return [=, kept = Unaligned(planned)](const Call& call) {

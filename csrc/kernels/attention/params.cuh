@@ -132,8 +132,7 @@ struct KeyRange {
   int unmasked_low, unmasked_high;
 };
 
-// A CTA's unit of work: one block of queries of one pack, with all of its keys or one chunk of
-// them.
+// A CTA's unit of work: a block of queries of one pack, with all of its keys or one chunk of them.
 struct Work : KeyRange {
   int batch, head, query, chunk, is_interval;
 };

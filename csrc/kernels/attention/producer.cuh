@@ -121,7 +121,6 @@ __device__ __forceinline__ void load_kv(const Params& params) {
       pipeline.advance();
     };
     if (work.begin < work.end) load(params.k, work.begin);
-
 #pragma unroll 1
     for (int start = work.begin; start < work.end; start += Shape::kBlockN) {
       if (start + Shape::kBlockN < work.end) load(params.k, start + Shape::kBlockN);

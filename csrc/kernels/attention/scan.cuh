@@ -128,9 +128,9 @@ Step prepare_scan(const Settings& settings) {
                              static_cast<int>(settings.integers("mask_shape")[1]),
                              static_cast<int>(settings.integer("keys")),
                              settings.integer("is_causal") != 0};
-  const int blocks = params.extents.matrices * params.extents.origins_per_matrix;
+  const int ctas = params.extents.matrices * params.extents.origins_per_matrix;
   return [params,
-          launch = Launcher(attention_scan<Entry>, blocks, kScanWarps * kWarp)](const Call& call) {
+          launch = Launcher(attention_scan<Entry>, ctas, kScanWarps * kWarp)](const Call& call) {
     ScanParams bound = params;
     bound.mask.data = call.buffers[0];
     bound.extents.bind(call.buffers[1]);

@@ -62,8 +62,8 @@ __device__ __forceinline__ void apply_mask_row(float (&scores)[kCount], int row,
       float& score = scores[bit / 2 * 4 + row * 2 + bit % 2];
       if constexpr (sizeof(Entry) > 1) {
         // A row that holds only the dtype's lowest value weighs its keys evenly, as in torch.
-        const float term = bias * params.inverse_scale;
-        score = __fadd_rn(score, term < params.lowest ? params.lowest : term);
+        const float addend = bias * params.inverse_scale;
+        score = __fadd_rn(score, addend < params.lowest ? params.lowest : addend);
       }
       if (bias <= threshold) score = -INFINITY;
     }

@@ -33,7 +33,7 @@ struct Shape {
   static constexpr int kThreads = 2 * kSide, kWarpWidth = kSide / 2;
   static constexpr int kOperandBytes = kSide * kBlockKBytes,
                        kStageBytes = 2 * Format::kComponents * kOperandBytes;
-  static_assert(kStages * kStageBytes <= 99 * 1024, "the most that sm_86 and sm_89 allow a block");
+  static_assert(kStages * kStageBytes <= 99 * 1024, "the most that sm_86 and sm_89 allow a CTA");
   using Accumulators = float[kWarpWidth];  // two fragments, one above the other
 
   static __device__ __forceinline__ uint32_t warp_row() { return threadIdx.x / 64 * 32; }

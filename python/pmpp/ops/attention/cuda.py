@@ -15,19 +15,19 @@ from pmpp.problems import attention as problems
 from pmpp.problems.attention import AttentionProblem, Matrices
 
 ARCH = 90
-#: By the most columns in a head: keys in a tile, and the most consumers in a block.
+#: By the most columns in a head: keys in a KV tile, and the most consumers in a CTA.
 _SHAPES = {64: (128, 2), 128: (128, 2), 256: (64, 1)}
 #: As in `csrc/kernels/attention/params.cuh`.
-_CONSUMER_ROWS, _ROWS_PER_VOTE, _EXTENT_BYTES, _VOTE_BYTES = 64, 8, 16, 4
+_CONSUMER_ROWS, _ROWS_PER_ORIGIN, _EXTENT_BYTES, _ORIGIN_BYTES = 64, 8, 16, 4
 _SCRATCH_ALIGNMENT = 256
-#: The share of L2 for the keys and values that blocks read at the same time.
+#: The share of L2 for the keys and values that CTAs read at the same time.
 _L2_DIVISOR = 2
-#: Fewer packs in a section would leave too many of its places empty.
-_FEWEST_MEMBERS = 8
+#: With fewer packs in a section, too much of it would be padding.
+_MIN_SECTION_PACKS = 8
 
 
 class _Steps:
-    """A plan in the making."""
+    """The steps of a plan so far, and the bytes of scratch that they use."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -38,10 +38,10 @@ class _Steps:
         self.scratch = start + round_up(size, _SCRATCH_ALIGNMENT)
         return Buffer("scratch", start)
 
-    def pack(
+    def copy(
         self, name: str, tensor: Matrices, shape: tuple[int, ...], dtype: torch.dtype
     ) -> tuple[Buffer, Matrices]:
-        """Copies an argument to dense rows. What is broadcast over them stays so."""
+        """Copies an argument to dense rows. Broadcast dimensions stay broadcast."""
         outer = [size if stride else 1 for size, stride in zip(shape[:3], tensor, strict=False)]
         sizes = (*outer, shape[3])
         copy = self.reserve(math.prod(sizes) * dtype.itemsize)
@@ -68,25 +68,25 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
     ):
         tensor = getattr(problem, name)
         if dtype and not (tensor.column == 1 if name == "mask" else tensor.has_vectors):
-            inputs[name], copies[name] = steps.pack(name, tensor, shape, dtype)
+            inputs[name], copies[name] = steps.copy(name, tensor, shape, dtype)
     problem = replace(problem, **copies)
 
     mask, extents = _scan(problem, inputs["mask"], steps)
-    width = next(each for each in _SHAPES if max(problem.key_size, problem.value_size) <= each)
-    shares, parts = _share_out(problem, card, width)
-    states = steps.reserve(4 * problem.part_floats(parts) if parts > 1 else 0)
-    results = [Buffer("out"), Buffer("second"), states if parts > 1 else Buffer("out")]
+    head_dim = next(each for each in _SHAPES if max(problem.key_size, problem.value_size) <= each)
+    schedule, splits = _schedule(problem, card, head_dim)
+    partials = steps.reserve(4 * problem.part_floats(splits) if splits > 1 else 0)
+    results = [Buffer("out"), Buffer("second"), partials if splits > 1 else Buffer("out")]
     output: Settings = {
         "rows": query_rows,
         "value_size": problem.value_size,
         "out": problem.out[:3],
-        "parts": parts,
-        "is_wide": problem.out_dtype == torch.float32,
+        "splits": splits,
+        "is_fp32": problem.out_dtype == torch.float32,
     }
     settings: Settings = {
         **output,
         **mask,
-        **shares,
+        **schedule,
         **{name: getattr(problem, name)[:3] for name in "qkv"},
         "key_heads": problem.key_heads,
         "keys": keys,
@@ -95,8 +95,8 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
         "chunk": problems.CHUNK,
     }
     buffers = [*results, *inputs.values(), extents]
-    steps.steps.append(Step(f"attention_{_name(problem.dtype)}_{width}", buffers, settings))
-    if parts > 1:
+    steps.steps.append(Step(f"attention_{_name(problem.dtype)}_{head_dim}", buffers, settings))
+    if splits > 1:
         steps.steps.append(Step(f"attention_combine_{_name(problem.dtype)}", results, output))
     return Plan(steps.steps, steps.scratch)
 
@@ -106,11 +106,11 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _scan(problem: AttentionProblem, mask: Buffer, steps: _Steps) -> tuple[Settings, Buffer]:
-    """Adds the step that finds what each of a mask's rows shows. Gives how to find that, too."""
+    """Adds the mask scan. Returns the mask's settings, and the buffer of its rows' extents."""
     if problem.mask is None or problem.mask_dtype is None:
         return {"mask_bytes": 0}, mask
     batches, heads, rows = problem.mask_shape
-    matrix_bytes = rows * _EXTENT_BYTES + ceil_div(rows, _ROWS_PER_VOTE) * _VOTE_BYTES
+    matrix_bytes = rows * _EXTENT_BYTES + ceil_div(rows, _ROWS_PER_ORIGIN) * _ORIGIN_BYTES
     extents = steps.reserve(batches * heads * matrix_bytes)
     settings: Settings = {
         "mask_bytes": problem.mask_dtype.itemsize,
@@ -122,44 +122,50 @@ def _scan(problem: AttentionProblem, mask: Buffer, steps: _Steps) -> tuple[Setti
     return settings, extents
 
 
-def _share_out(problem: AttentionProblem, card: Card, width: int) -> tuple[Settings, int]:
-    """How rows go to consumers and blocks, and among how many blocks a row's keys go."""
-    (tile, most_consumers), residents = _SHAPES[width], card.num_sms
+def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[Settings, int]:
+    """The tile scheduler's settings, and the number of CTAs that share a row's keys (split-KV)."""
+    block_n, max_consumers = _SHAPES[head_dim]
     group = problem.packable_heads
-    # As many of the heads that share their keys as need the fewest consumers.
-    packed = min(
+    # PackGQA: a pack is as many of the heads that share their keys as need the fewest consumers.
+    packed_heads = min(
         (count for count in range(min(group, _CONSUMER_ROWS), 0, -1) if group % count == 0),
         key=lambda count: group // count * ceil_div(problem.queries, _CONSUMER_ROWS // count),
     )
-    packs = problem.batches * (problem.heads // packed)
-    shares = ceil_div(problem.queries, _CONSUMER_ROWS // packed)
-    # A second consumer shares the first one's tiles, but only once every block has work.
-    consumers = most_consumers if shares > 1 and packs * shares > residents else 1
-    blocks = ceil_div(shares, consumers)
-    parts = problem.parts(packs * blocks, residents, tile)
+    packs = problem.batches * (problem.heads // packed_heads)
+    tiles = ceil_div(problem.queries, _CONSUMER_ROWS // packed_heads)
+    # A second consumer shares the first one's KV tiles, but is added only once every SM has work.
+    consumers = max_consumers if tiles > 1 and packs * tiles > card.num_sms else 1
+    m_blocks = ceil_div(tiles, consumers)
+    splits = problem.parts(packs * m_blocks, card.num_sms, block_n)
 
-    members, window = _section(problem, card, packed, blocks) if parts == 1 else (1, blocks)
+    section_packs, section_stride = (
+        _section(problem, card, packed_heads, m_blocks) if splits == 1 else (1, m_blocks)
+    )
     settings = {
-        "packed": packed,
+        "packed_heads": packed_heads,
         "consumers": consumers,
-        "blocks": blocks,
-        "members": min(members, packs),
-        "window": window,
-        "grid": min(packs * blocks * parts, residents),
+        "m_blocks": m_blocks,
+        "section_packs": min(section_packs, packs),
+        "section_stride": section_stride,
+        "ctas": min(packs * m_blocks * splits, card.num_sms),
     }
-    return settings, parts
+    return settings, splits
 
 
-def _section(problem: AttentionProblem, card: Card, packed: int, blocks: int) -> tuple[int, int]:
-    """The packs that are worked on together, and the places for items that they are given.
+def _section(
+    problem: AttentionProblem, card: Card, packed_heads: int, m_blocks: int
+) -> tuple[int, int]:
+    """The packs in a section of the schedule, and the work indices from one section to the next.
 
-    Their keys stay in L2, and their items are sorted by cost. The blocks are dealt those forwards
-    and backwards, so a whole number of double rounds gives each the same amount of work.
+    A section's keys and values fit in L2, and its work is sorted by cost. Waves are dealt to the
+    CTAs forwards and backwards in turn, so padding a section to an even number of waves gives
+    each CTA the same amount of work.
     """
-    if blocks == 1 or not (problem.is_causal or (problem.mask and problem.mask.row)):
-        return 1, blocks
-    pack_bytes = 2 * problem.seen_keys * (problem.key_size + problem.value_size) * packed
+    if m_blocks == 1 or not (problem.is_causal or (problem.mask and problem.mask.row)):
+        return 1, m_blocks
+    pack_bytes = 2 * problem.seen_keys * (problem.key_size + problem.value_size) * packed_heads
     fitting = card.l2_bytes // _L2_DIVISOR * problem.group // pack_bytes
-    double = 2 * card.num_sms
-    window = double * max(fitting * blocks // double, ceil_div(_FEWEST_MEMBERS * blocks, double))
-    return window // blocks, window
+    two_waves = 2 * card.num_sms
+    least = ceil_div(_MIN_SECTION_PACKS * m_blocks, two_waves)
+    stride = two_waves * max(fitting * m_blocks // two_waves, least)
+    return stride // m_blocks, stride

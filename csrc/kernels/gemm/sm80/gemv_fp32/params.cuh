@@ -28,10 +28,10 @@ struct Shape {
 
   // Where a value of a lies in a stage. Transposed, each eight lines hold their even elements and
   // then their odd ones, which again avoids bank conflicts.
-  static __device__ __forceinline__ int offset(int line, int term) {
-    if (!kTransposed) return line * kRowBytes + 4 * term;
+  static __device__ __forceinline__ int offset(int line, int k) {
+    if (!kTransposed) return line * kRowBytes + 4 * k;
     constexpr int kOdd = 16 * kBlockK + 64, kLower = 32 * kBlockK + 96;
-    return line / 8 * kLower + term % 2 * kOdd + term / 2 * 32 + line % 8 * 4;
+    return line / 8 * kLower + k % 2 * kOdd + k / 2 * 32 + line % 8 * 4;
   }
 };
 
@@ -41,13 +41,13 @@ struct LoadPattern {
   int column_shift = 0;  // log2 of the columns in a copy
   // From one cp.async to the next: bytes of b, bytes of a stage, and elements of K.
   int64_t from;
-  int to, terms = 0;
+  int to, k_step = 0;
 
   LoadPattern(const TensorRef& b, int tile_n, int k_blocks)
       : from(b.row), to(k_blocks * kColumnBytes) {
     if (tile_n == 1 || b.row == 0 || b.row >= b.column) return;
     while ((1 << column_shift) < tile_n) ++column_shift;
-    terms = 32 >> column_shift, from = terms * b.column, to = 4 * terms;
+    k_step = 32 >> column_shift, from = k_step * b.column, to = 4 * k_step;
   }
 };
 
@@ -68,7 +68,7 @@ struct Params {
 // A CTA's tile and split-K slice.
 struct Work {
   Coord tile;
-  int columns, outer, first_k, terms, k_blocks;
+  int columns, outer, first_k, length, k_blocks;
 
   __device__ __forceinline__ Work(const Params& params, int tile_m) {
     uint32_t index = blockIdx.x;
@@ -76,9 +76,9 @@ struct Work {
     tile.row = params.tiles_m.take(index) * tile_m;
     tile.inner = params.inner.take(index), tile.outer = index;
     const SplitK::Slice slice = params.split_k[index];
-    first_k = slice.first, terms = slice.length, outer = slice.outer;
+    first_k = slice.first, length = slice.length, outer = slice.outer;
     columns = min(params.epilogue.n - tile.column, params.tile_n);
-    k_blocks = (terms + kBlockK - 1u) / kBlockK;
+    k_blocks = (length + kBlockK - 1u) / kBlockK;
   }
 };
 

@@ -19,9 +19,9 @@ class Worker {
       : tile_size_(params.tile_n * kTileM) {
     const int lane = threadIdx.x % 32, line = lane / 4, pair = lane % 4 * 2;
     const int lines = work.columns * kKBlocks, components = stages + 2 * params.stage_bytes;
-    a_ = Shape::offset(line, pair),
+    a_ = Shape::offset(line, pair);
     b_ = kLines * kRowBytes + lane / 16 * kColumnBytes + lane % 16 * 16;
-    split_ = components + lane / 16 * kSplitLineBytes + lane % 16 * 8,
+    split_ = components + lane / 16 * kSplitLineBytes + lane % 16 * 8;
     split_lines_ = lines - lane / 16;
     // Lines past the last repeat it, since their results are never stored.
     components_ = components + min(lane % 8, lines - 1) * kSplitLineBytes + lane / 8 * 16;

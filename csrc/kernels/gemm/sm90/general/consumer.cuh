@@ -123,7 +123,6 @@ class Consumer {
   __device__ __forceinline__ void mainloop_shifted(Accumulators& acc, const KSlice& slice,
                                                    int inner) {
     const int shift = params_.a_skew.shift(inner);
-
 #pragma unroll 1
     for (int step = slice.first; step < slice.first + slice.steps; ++step, pipeline_.advance()) {
       pipeline_.consumer_wait();
@@ -152,8 +151,7 @@ class Consumer {
             static_cast<uint32_t>(params_.loads[0].bytes) / Shape::kStageKBlocks};
   }
 
-  // Any CTA of the cluster may have multicast into the stage, so lane r arrives at CTA r's
-  // mbarrier.
+  // Any CTA of the cluster may have multicast into the stage, so lane r signals CTA r.
   __device__ __forceinline__ void release(uint32_t empty) const {
     if (threadIdx.x % 32 < params_.cluster_size) ptx::mbarrier_arrive_cluster(empty + peer_);
   }

@@ -37,7 +37,6 @@ Params read_params(const Settings& settings) {
           get("k_steps"),
           get("last_steps"),
           Divider(get("spans")),
-
           get("stages"),
           get("stage_bytes"),
           get("prefetch"),

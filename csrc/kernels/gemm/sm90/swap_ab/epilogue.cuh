@@ -64,6 +64,7 @@ class Epilogue {
     }
   }
 
+  // The usual epilogues, plain and SwiGLU, have unrolled code of their own.
   __device__ __forceinline__ bool is_usual() const {
     return params_.is_plain || (Shape::kAtoms == 2 && params_.is_swiglu);
   }
@@ -74,8 +75,7 @@ class Epilogue {
     if constexpr (Shape::kAtoms == 2) write_swiglu(acc, tile);
   }
 
-  // The epilogue for every other case. Its body is long, so the loop over the subtiles stays
-  // rolled.
+  // Every other case. The body is long, so the loop over the subtiles stays rolled.
   __device__ __forceinline__ void write_any(const Accumulators& acc, const Tile& tile) {
     if constexpr (!kLocatesEarly) locate(tile);
 #pragma unroll 1
@@ -191,7 +191,7 @@ class Epilogue {
     buffer_ = (buffer_ + kSubtileBytes) % (kBuffersForTma * kSubtileBytes);
   }
 
-  // SwiGLU, the gate that nearly all models have, is fully unrolled too.
+  // silu(first atom) * second atom, the gate that nearly all models have.
   __device__ __forceinline__ void write_swiglu(const Accumulators& acc, const Tile& tile) {
     locate(tile);
     char* to = to_;

@@ -62,7 +62,7 @@ struct TmaLoad {
 struct Output {
   char* data;
   int64_t row, column, inner, outer;
-  int is_fp32;      // fp32
+  int is_fp32;
   int staged;       // stored as 16-byte vectors, through shared memory
   int swapped;      // those run along the tokens, which are then the columns of the call's b
   int by_tma;       // stored by TMA: a plain result of a dense product, in whole atoms
@@ -87,10 +87,9 @@ struct Params {
   int m, n;
   int tokens, columns;           // of a CTA's tile
   int last_row, last_column;     // at which a tile may start
-  int stage_k_blocks, k_blocks;  // k_blocks in a stage, and in all of K
-  int slice_k_blocks;   // k_blocks in a split-K slice; if not all, the outer batch index counts
-                        // slices
-  uint32_t tile_count;  // of whole clusters
+  int stage_k_blocks, k_blocks;  // in a stage, and in all of K
+  int slice_k_blocks;            // in a split-K slice; the outer batch index counts the slices
+  uint32_t tile_count;           // of whole clusters
   RasterOrder order;
   TmaLoad loads[kWarpgroup / 32];
 

@@ -75,8 +75,9 @@ class Producer {
         ptx::tma_load(pipeline_.buffer() + offset, map, coord_, pipeline_.full());
       }
       ptx::mbarrier_expect_tx(pipeline_.full(), bytes);
-      coord_.x += step * per_k_block.x, coord_.y += step * per_k_block.y,
-          coord_.z += step * per_k_block.z;
+      coord_.x += step * per_k_block.x;
+      coord_.y += step * per_k_block.y;
+      coord_.z += step * per_k_block.z;
       pipeline_.advance();
     } while ((k_blocks_ -= step) > 0);
   }

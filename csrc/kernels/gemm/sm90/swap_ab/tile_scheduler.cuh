@@ -109,7 +109,7 @@ class ClusterScheduler {
 
   // This CTA's row of tiles and first column, from its cluster's position.
   __device__ __forceinline__ int cta_row(int tile_row) const {
-    return tile_row << params_.down_shift | (blockIdx.x & ((1 << params_.down_shift) - 1));
+    return tile_row << params_.down_shift | (blockIdx.x & ((1 << params_.cluster_m_shift_TMP) - 1));
   }
   __device__ __forceinline__ int column(int tile_column) const {
     return ((tile_column << params_.cluster_shift | rank()) >> params_.down_shift) *
