@@ -31,8 +31,8 @@ def misalignment(tensor: torch.Tensor) -> int:
 
 def broadcast_strides(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """The strides of `tensor.expand(shape)`, with 0 on every dimension of size one."""
-    own = zip(tensor.shape, tensor.stride(), strict=True)
-    return (0,) * (len(shape) - tensor.dim()) + tuple(0 if n == 1 else step for n, step in own)
+    own = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return (0,) * (len(shape) - len(own)) + tuple(own)
 
 
 def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Axis, ...]:
@@ -40,7 +40,7 @@ def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Axis, ...]:
 
     A single element gives no axes.
     """
-    axes = [Axis(n, tuple(each[i] for each in strides)) for i, n in enumerate(shape) if n != 1]
+    axes = [Axis(n, tuple(steps)) for n, *steps in zip(shape, *strides, strict=True) if n != 1]
     merged: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: axis.strides):
         if merged and axis.strides == tuple(merged[-1].size * s for s in merged[-1].strides):

@@ -31,7 +31,7 @@ class Step:
 
     def line(self) -> str:
         names, offsets = zip(*self.buffers, strict=True)
-        return _line(self.kernel, {"buffers": names, "offsets": offsets, **self.settings})
+        return _line(self.kernel, {"buffers": ",".join(names), "offsets": offsets, **self.settings})
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,18 @@ class Plan:
 
 
 def _text(value: Any) -> str:
-    """Every new size passes through here, so the most common types are tested first."""
-    if type(value) is int or type(value) is str:
-        return str(value)
     if isinstance(value, int):
-        return str(int(value))
+        return int.__repr__(value)  # Unlike `str`, it gives digits for a bool or an enum too.
+    if isinstance(value, str):
+        return value
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, float):
         return value.hex()
-    return ",".join([str(each) if type(each) is int else _text(each) for each in value])
+    try:  # Every new size comes through here, and most lists hold only integers.
+        return ",".join(map(int.__repr__, value))
+    except TypeError:
+        return ",".join(map(_text, value))
 
 
 def _line(head: str, settings: Settings) -> str:

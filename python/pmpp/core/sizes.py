@@ -42,5 +42,5 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step = step * cast(int, torch.sym_max(size, 1))
+        step = step * ((size or 1) if type(size) is int else cast(int, torch.sym_max(size, 1)))
     return tuple(reversed(strides))
