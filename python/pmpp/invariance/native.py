@@ -12,13 +12,13 @@ from pmpp.invariance import state
 
 @functools.cache
 def has_library(device_type: str) -> bool:
-    """Loads the library, which may mean building it."""
+    """Loads the bindings and the reductions, which may mean building them."""
     from pmpp.native import build
 
     if device_type != "cuda":
         return False
     try:
-        build.load()
+        build.load("reduce")
     except build.Unavailable:
         return False
     return True
