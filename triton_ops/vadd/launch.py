@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -9,7 +10,6 @@ import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
-from pmpp.core.stand_ins import FloatOption
 from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, scalar_bits
 from pmpp.triton_ops.hints import HINTS
 from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, is_folded, second_axis
@@ -112,12 +112,11 @@ def prepare(
     fixed_alpha = None if problem.alpha is None else scalar_bits(problem.alpha, dtype)
     on_host = next((i for i, each in enumerate(problem.operands) if each.on_host), None)
 
-    def launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: float) -> None:
-        tensors, host_bits = [out, a, b], 0
-        if isinstance(alpha, FloatOption):
-            alpha_bits: object = FloatOption(alpha.index, bits_of=dtype)
-        else:
-            alpha_bits = scalar_bits(alpha, dtype) if fixed_alpha is None else fixed_alpha
+    def launch(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: Any) -> None:
+        tensors, alpha_bits, host_bits = [out, a, b], fixed_alpha, 0
+        if alpha_bits is None:  # While the launch is recorded, `alpha` is a `FloatOption`.
+            is_number = isinstance(alpha, int | float)
+            alpha_bits = scalar_bits(alpha, dtype) if is_number else alpha.bits(dtype)
         if on_host:
             host_bits = scalar_bits(tensors[on_host].item(), dtype)
             tensors[on_host] = out  # Never read, but it has to be an address on the GPU.

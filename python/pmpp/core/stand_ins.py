@@ -75,5 +75,8 @@ class FloatOption(_Opaque):
     def __init__(self, index: int, bits_of: torch.dtype | None = None) -> None:
         #: Its place among the op's `float` and `Scalar` options.
         self.index = index
-        #: If set, the kernel takes the value's bits in an int64: as fp64 for fp64, else as fp32.
         self.bits_of = bits_of
+
+    def bits(self, dtype: torch.dtype) -> "FloatOption":
+        """For an int64 parameter that takes the value's bits: fp64's for fp64, else fp32's."""
+        return FloatOption(self.index, dtype)
