@@ -13,7 +13,7 @@ using torch::autograd::variable_list;
 // The arguments of `pmpp::matmul`.
 enum { kA, kB, kBias, kResidual, kActivation, kOutDtype, kBatchInvariant, kBackend, kCount };
 
-// What backward has to know beside the operands. It is saved as a word of letters, since compiled
+// What backward has to know beside the operands. It is saved as a string of letters, since compiled
 // autograd would take a number for one that may change.
 enum Fact { kIsInvariant, kIsColumnMajor, kHasBias, kHasWideBias };
 

@@ -24,7 +24,7 @@ class Plan {
 
  private:
   struct Buffer {
-    // An argument's position, `kScratch`, or `kOut` less a result's position.
+    // An argument's position, `kScratch`, or `kOut` minus a result's position.
     int source;
     int64_t offset;
   };

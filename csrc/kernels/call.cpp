@@ -1,4 +1,5 @@
-// The library's launches: on the caller's stream, and with an early start where that gains.
+// The library's launches: on the caller's stream, and with programmatic dependent launch (PDL)
+// wherever that is faster.
 #include <cudaTypedefs.h>
 
 #include "driver.h"
@@ -6,11 +7,11 @@
 namespace pmpp {
 namespace {
 
-// Where a stream's capture stands.
+// The state of a stream's graph capture.
 struct Capture {
   bool is_active = false;
   cuuint64_t id = 0;
-  // What the next launch will follow, if that is a single node.
+  // The node that the next launch will depend on, if there is exactly one.
   CUgraphNode last = nullptr;
 };
 
@@ -21,7 +22,7 @@ Capture capture_of(CUstream stream) {
   cuuint64_t id;
   const CUgraphNode* nodes;
   size_t count;
-  // A stream that is at fault fails the launch too, which reports it.
+  // If the stream is invalid, the launch fails too and reports that.
   if (query(stream, &status, &id, nullptr, &nodes, &count) != CUDA_SUCCESS) return {};
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {};
   return {true, id, count == 1 ? nodes[0] : nullptr};
@@ -35,15 +36,15 @@ void Launcher::operator()(const void* params, const Call& call) const {
   CUlaunchAttribute attributes[2];
   CUlaunchConfig launch = config(attributes);
   launch.hStream = call.stream;
-  // In a graph, an early start gains 0.3 us after one of our kernels, which let it begin, and
-  // costs 0.2 us after one of torch's, which do not.
-  const Capture now = waits_ ? capture_of(call.stream) : Capture{};
+  // In a graph, PDL saves 0.3 us after one of our kernels, which signal their dependents early,
+  // and costs 0.2 us after one of torch's, which do not.
+  const Capture now = has_pdl_wait_ ? capture_of(call.stream) : Capture{};
   const bool follows_another = now.id != after_our_last_launch.id ||  //
                                now.last != after_our_last_launch.last;
-  if (waits_ && !(now.is_active && follows_another)) {
-    CUlaunchAttribute& early = attributes[launch.numAttrs++];
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
+  if (has_pdl_wait_ && !(now.is_active && follows_another)) {
+    CUlaunchAttribute& pdl = attributes[launch.numAttrs++];
+    pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    pdl.value.programmaticStreamSerializationAllowed = 1;
   }
   start(launch, params);
   if (now.is_active) after_our_last_launch = capture_of(call.stream);

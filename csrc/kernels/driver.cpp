@@ -17,9 +17,9 @@ constexpr int kDefaultSharedBytes = 48 << 10;
   throw std::runtime_error(std::string("pmpp: ") + what + " failed: " + reason);
 }
 
-// What the driver has said. Asking again for each new size would take longer than the launch.
+// A cache of driver queries. Repeating one for each new size would take longer than the launch.
 template <typename Key, typename Value>
-class Answers {
+class QueryCache {
  public:
   template <typename Ask>
   Value get(const Key& key, Ask ask) {
@@ -39,12 +39,12 @@ int current_device() {
   return device;
 }
 
-// The kernel on the current device, and whether it waits for earlier kernels by itself.
+// The kernel on the current device, and whether its code has the wait that PDL needs.
 std::pair<CUfunction, bool> load(const void* kernel, int shared_bytes) {
   cudaFuncAttributes compiled;
   check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
   if (shared_bytes + compiled.sharedSizeBytes > kDefaultSharedBytes) {
-    // The card's limit, not one launch's need: many plans share the kernel.
+    // It is raised to the card's limit, since plans with other needs share the kernel.
     int limit;
     check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device()),
           "reading a device attribute");
@@ -87,14 +87,15 @@ void* driver_function(const char* name) {
 Launcher::Launcher(const void* kernel, dim3 grid, dim3 block, int shared_bytes, int cluster)
     : grid_(grid), block_(block), shared_bytes_(shared_bytes), cluster_(cluster) {
   static auto& loaded =
-      *new Answers<std::tuple<int, const void*, int>, std::pair<CUfunction, bool>>;
-  std::tie(function_, waits_) = loaded.get({current_device(), kernel, shared_bytes},
-                                           [=] { return load(kernel, shared_bytes); });
+      *new QueryCache<std::tuple<int, const void*, int>, std::pair<CUfunction, bool>>;
+  std::tie(function_, has_pdl_wait_) = loaded.get({current_device(), kernel, shared_bytes},
+                                                  [=] { return load(kernel, shared_bytes); });
 }
 
 void Launcher::limit_to_resident_clusters() {
   if (cluster_ == 1) return;
-  static auto& resident = *new Answers<std::tuple<CUfunction, unsigned, unsigned, unsigned>, int>;
+  static auto& resident =
+      *new QueryCache<std::tuple<CUfunction, unsigned, unsigned, unsigned>, int>;
   const unsigned threads = block_.x * block_.y * block_.z;
   const int most = resident.get({function_, threads, shared_bytes_, cluster_}, [this] {
     CUlaunchAttribute cluster;

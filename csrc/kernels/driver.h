@@ -18,9 +18,8 @@ void* driver_function(const char* name);
 
 // A kernel with its launch shape, on the device that was current when it was made.
 //
-// From Hopper on, the library's launches use programmatic dependent launch (PDL), and may begin
-// while the kernel before still runs. So every kernel calls `ptx::pdl_wait()` before it reads or
-// writes global memory.
+// From Hopper on, programmatic dependent launch (PDL) lets a kernel begin while the one before it
+// still runs. So every kernel calls `ptx::pdl_wait()` before it reads or writes global memory.
 class Launcher {
  public:
   // The kernel takes one argument, a struct. Clusters lie along the grid's x.
@@ -47,9 +46,8 @@ class Launcher {
   CUfunction function_;
   dim3 grid_, block_;
   unsigned shared_bytes_, cluster_;
-  // Whether launches may use PDL. Code compiled for a card before Hopper has no `pdl_wait` in it,
-  // whichever card runs it.
-  bool waits_;
+  // Code compiled for a card before Hopper has no wait in it, whichever card runs it.
+  bool has_pdl_wait_;
 };
 
 }  // namespace pmpp

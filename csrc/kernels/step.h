@@ -12,7 +12,7 @@
 
 namespace pmpp {
 
-// The parts of `text` between separators, less the empty ones.
+// The parts of `text` between separators, without the empty ones.
 std::vector<std::string> split(const std::string& text, char separator);
 
 // One line of a plan: `head name=value name=value,value`. A missing name throws.
@@ -46,7 +46,7 @@ class Settings {
   std::vector<Field> fields_;
 };
 
-// Threads share a step, so it changes nothing that it captured.
+// Threads share a step, so it must not change anything that it captured.
 using Step = std::function<void(const Call&)>;
 using Prepare = Step (*)(const Settings&);
 

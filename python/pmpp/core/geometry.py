@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-#: The widest access a thread makes, and all that a problem may know of an address.
+#: The widest access that a thread makes. A problem knows an address only modulo this.
 VECTOR_BYTES = 16
 
 

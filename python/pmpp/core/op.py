@@ -63,7 +63,7 @@ class Op:
     #: A transform for which the op has no rule raises.
     rules: "Rules | None" = None
     #: `write(out, *tensors, **options)` puts the formula's value straight into `out` where a torch
-    #: op can, and says whether it did. That spares a copy.
+    #: op can, and says whether it did. That avoids a copy.
     write: Callable[..., bool] | None = None
     #: The inputs that `out` may be, element for element.
     in_place: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Tiles for the ops that memory bounds, where an input's fastest axis is not the result's."""
+"""Tiles for memory-bound ops, where an input's fastest axis is not the result's."""
 
 from pmpp.core.geometry import round_up
 

@@ -26,7 +26,7 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
-        self._searching = True  # Another hook like this one may ask in its turn.
+        self._searching = True  # Another hook like this one may call back into it.
         try:
             specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
             spec = next(filter(None, specs), None)

@@ -1,7 +1,7 @@
 """The kernels that run on real tensors.
 
-Once `csrc/bindings` serves an op it takes every call on CUDA tensors. It asks `planning` about
-those that it has no plan for, and hands back to the kernels here what no plan can serve.
+Once `csrc/bindings` serves an op, it takes every call on CUDA tensors. It asks `planning` about
+each new signature, and hands a call back to the kernels here if no plan can serve it.
 """
 
 import threading
@@ -127,7 +127,7 @@ class Kernels:
         if launch.is_final:
             self._keep(key, launch)
             if out is not None and (contacts := launch.contacts(args, out)):
-                self._keep((key, contacts), launch)  # This placement of `out` passed too.
+                self._keep((key, contacts), launch)  # This overlap with `out` is allowed too.
         if backend == "triton" and (_bound or backends.load_bindings(call.backend, device)):
             self._bind()  # From the next call on, C++ launches the kernels.
         return launch(args, kwargs, out if out is None else mark_written(out))

@@ -28,7 +28,7 @@ _Tensors = Sequence[torch.Tensor | None]
 
 
 def signature(args: _Tensors, kwargs: Mapping[str, Any], out: torch.Tensor | None) -> Hashable:
-    """All that checks and problems may depend on but overlap, as `csrc/bindings` has it too."""
+    """What checks and problems may depend on, except overlap. `csrc/bindings` has the same."""
     key: list[Hashable] = []
     fp32 = False
     for t in (*args, out):

@@ -16,7 +16,7 @@ def kernel(op: Op, rules: Rules, /, *args: torch.Tensor | None, **kwargs: Any) -
     call = Call.bind(op, args, kwargs)
     device_type = next(iter(call.present()))[1].device.type
     if rules.autocast and device_type in autocast.KEYS and torch.is_autocast_enabled(device_type):
-        # Its turn would come after the check, which needs the dtypes that it gives.
+        # The dispatcher would apply autocast after the check, which needs the lowered dtypes.
         return autocast.kernel(op, rules.autocast, device_type, *args, **kwargs)
     # Checked as one sample: the batch axis could make a bad call look like a good one.
     result = call.check()

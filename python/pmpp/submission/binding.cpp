@@ -14,7 +14,7 @@
 namespace pmpp {
 namespace {
 
-// Plans kept: host memory against planning again.
+// The most plans that are cached.
 constexpr size_t kCapacity = 4096;
 
 // The items of `data`, which keeps them alive. The last is `out`.

@@ -85,7 +85,7 @@ class Extension:
                 with ThreadPoolExecutor(_cores()) as pool:
                     list(pool.map(Build.load, map(self.kernel, batch)))
             finally:
-                sys.setdlopenflags(flags)  # torch changes them for a load, heedless of threads.
+                sys.setdlopenflags(flags)  # torch's threads each change and restore them.
             self._loaded.update(batch)
 
     def binding(self) -> Build:

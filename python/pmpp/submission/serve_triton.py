@@ -12,7 +12,7 @@ from pmpp.core.card import card_of
 from pmpp.core.geometry import VECTOR_BYTES
 from pmpp.submission.contract import Contract
 
-#: Signatures kept: host memory against planning again.
+#: The most signatures whose launches are cached.
 CAPACITY = 1024
 
 Data = Sequence[torch.Tensor]

@@ -27,7 +27,7 @@ SIZES = {
 
 
 def shapes_of(op: str, sizes: Sequence[int]) -> list[Sizes]:
-    """Of the items of `data`."""
+    """The shapes of the items of `data`."""
     m, n, *k = sizes
     inputs: dict[str, list[Sizes]] = {
         "vadd": [(m, n), (m, n)],

@@ -142,7 +142,7 @@ def _with_fallback(tuned: Kernel, default: Kernel, table: Table) -> Kernel:
             kernel(*tensors, **options)
         except torch.OutOfMemoryError:
             raise  # It says nothing about the config.
-        # A compiler pass fails with a plain RuntimeError. Either comes before any write to `out`.
+        # A failed compiler pass raises a plain RuntimeError. Both come before `out` is written.
         except (TritonError, RuntimeError) as error:
             kernel = default
             reason = type(error).__name__

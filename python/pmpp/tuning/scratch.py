@@ -1,4 +1,4 @@
-"""Stand-ins for a call's tensors, so that tuning touches none of the user's."""
+"""Random copies of a call's tensors, so that tuning touches none of the user's."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,8 @@ from pmpp.core.geometry import misalignment, round_up
 from pmpp.core.overlap import span
 from pmpp.core.triton import Kernel
 
-#: Around each tensor, so that a stray write counts as a wrong result. It keeps the alignment.
+#: Guard bytes around each tensor, so that a stray write counts as a wrong result. Being a multiple
+#: of 16, they keep the tensor's alignment.
 _MARGIN = 256
 
 
@@ -38,14 +39,14 @@ class Scratch:
         kernel(self._out, *self._inputs, **self._options)
 
     def result(self, kernel: Kernel) -> torch.Tensor:
-        """The bits in and around `out` after a run, until the next. What it skips is NaN."""
+        """Runs `kernel`, and gives a view of `out` with its guard bytes. Unwritten ones are NaN."""
         self._written.fill_(0xFF)
         self.run(kernel)
         return self._written.view(torch.int64)
 
     def _fill(self) -> None:
         out, inputs = self._models
-        generator = torch.Generator(self.device).manual_seed(0)  # Leaves torch's own alone.
+        generator = torch.Generator(self.device).manual_seed(0)  # The user's seed is kept.
         self._written = self._memory(out)
         self._out = _view(self._written, out)
         self._inputs = [self._random(each, generator) for each in inputs]

@@ -1,6 +1,6 @@
 """The search for one problem's fastest config: shapes, then details, then a second timing."""
 
-import contextlib
+import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -19,9 +19,9 @@ from pmpp.tuning.scratch import Scratch
 from pmpp.tuning.space import admitted, changes, prepare, space_of
 from pmpp.tuning.timers import Timer
 
-#: A config must take less than this share of its rival's time: noise against small true gains.
+#: A config wins only under this share of its rival's time, since smaller gains are often noise.
 MARGIN = 0.98
-#: Seconds of timing for each config, in a stage and in the final: search time against noise.
+#: Seconds of timing for each config, in a stage and in the final. Longer ones are less noisy.
 _STAGE_BUDGET, _FINAL_BUDGET = 0.012, 0.04
 #: Triton's front end holds the GIL, so more compiling threads gain nothing.
 _MAX_THREADS = 16
@@ -61,12 +61,12 @@ class Search:
         details = _winners(seconds, shape)
 
         combined = shape
-        for config in reversed(details):  # Where two set one field, the faster has the last word.
+        for config in reversed(details):  # If two set the same field, the faster one's is kept.
             combined = replace(combined, **changes(config, shape))
         finalists = [default, shape, *details[:1], combined]
         if set(finalists) == {default}:
             return self._outcome(None, seconds[default], seconds[default])
-        # The best of many noisy timings flatters its config, so only a fresh one counts.
+        # The least of many noisy timings is biased low, so the finalists are timed again.
         seconds = time(finalists, _FINAL_BUDGET)
         best = next(iter(_winners(seconds, default)), None)
         return self._outcome(best, seconds[default], seconds[best or default])
@@ -108,7 +108,7 @@ def _winners(seconds: Mapping[Config, float], rival: Config) -> list[Config]:
 
 
 def _compile(kernels: Iterable[Kernel], scratch: Scratch) -> None:
-    """Makes each kernel's first launch, in parallel. One that fails will do so again, alone."""
+    """Makes each kernel's first launch, which compiles it, in parallel."""
     # A launch may hold packed copies of its operands while it compiles.
     room = torch.cuda.mem_get_info(scratch.device)[0] // (4 * scratch.bytes)
     threads = max(min(_MAX_THREADS, len(os.sched_getaffinity(0)), room), 1)
@@ -122,7 +122,10 @@ def _compile(kernels: Iterable[Kernel], scratch: Scratch) -> None:
 
 
 def _first_launch(scratch: Scratch, stream: torch.cuda.Stream, kernel: Kernel) -> None:
-    with contextlib.suppress(Exception), torch.cuda.device(stream.device):
+    with torch.cuda.device(stream.device):
         context.bind(stream.device.index)
         torch.cuda.set_stream(stream)
-        scratch.run(kernel)
+        try:
+            scratch.run(kernel)
+        except Exception as error:  # `Search` repeats the launch alone, and rejects it then.
+            logging.getLogger("pmpp").debug("pmpp: a config failed to compile: %r", error)

@@ -20,7 +20,7 @@ FORMAT = 1
 
 #: One op's configs, by bucket. None means that nothing beat the default.
 Entries = dict[str, Config]
-#: The same as the file has them, by the op's name. Only an op can say whether its own are sound.
+#: Entries as the file stores them, by op name. They are validated when an op reads its own.
 Sections = dict[str, dict[str, object]]
 
 
@@ -44,7 +44,7 @@ class Table:
 
         card = card_of(device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Interpreter"
-        # Slices of one card share its name.
+        # The MIG slices of a card all have its name.
         name += f" sm_{card.arch} {card.num_sms} SMs"
         return Table(build.cache_folder() / "tuning", name, triton.__version__)
 
@@ -123,7 +123,7 @@ def _config(op: Op, fields: object, where: str) -> Config:
     space, fields = space_of(op), _object(fields, where)
     _require_fields(fields, set(space.VALUES), where)
     for name, value in fields.items():
-        # By type too, since 1 == 1.0 == True.
+        # The type is compared too, since 1 == 1.0 == True.
         if not any(type(value) is type(each) and value == each for each in space.VALUES[name]):
             allowed = json.dumps(space.VALUES[name])
             raise Damaged(f"{where} has {name} {_shown(value)}, which is not one of {allowed}")
