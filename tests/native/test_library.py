@@ -28,7 +28,7 @@ STACK = 32
 #: The kernels known to need more, by a pattern for the card and the mangled name.
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
-    r"6reduce.*4foldI": 784,
+    r"reduce_rowsI": 784,
 }
 
 

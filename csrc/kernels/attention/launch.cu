@@ -96,7 +96,7 @@ Step make_step(const Settings& settings, void (*kernel)(Params), int head_dim, i
                        {settings.integer("key_heads"), tensor.head}, {batches, tensor.batch});
   };
   const auto keys = kv_encoder("k", key_size), values = kv_encoder("v", planned.output.value_size);
-  const Launcher launch(kernel, settings.integer("ctas"), (consumers + 1) * kWarpgroup,
+  const Launcher launch(kernel, settings.integer("blocks"), (consumers + 1) * kWarpgroup,
                         sm90::kMaxSharedBytes);
 
   return [=, kept = Unaligned(planned)](const Call& call) {

@@ -97,7 +97,7 @@ def pack(copies: Sequence[Copy]) -> list[Step]:
         settings[f"from{index}"] = source.tensor_ref(columns)
         settings[f"to{index}"] = target.tensor_ref(columns)
         settings[f"sizes{index}"] = (rows, columns, *batch)
-        settings[f"plane{index}"] = target.component
+        settings[f"component_stride{index}"] = target.component
     buffers = [view.buffer for copy in copies for view in (copy.source, copy.target)]
     return [Step(f"gemm_pack_{copies[0].source.itemsize}", buffers, settings)]
 

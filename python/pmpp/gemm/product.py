@@ -213,7 +213,7 @@ class Product(NamedTuple):
             "tile": tile,
             "classes": self.row_classes,
             "margin": self.margin,
-            "band": min(raster_group, ceil_div(self.m, tile[0])),
+            "raster_group": min(raster_group, ceil_div(self.m, tile[0])),
         }
 
 

@@ -83,7 +83,7 @@ def _reduce_step(product: Product, source: View, count: int, subtree: int) -> St
     settings = {
         **product.epilogue_settings(),
         "batch": product.batch,
-        "parts": source.tensor_ref(product.n),
+        "partials": source.tensor_ref(product.n),
         "count": count,
         "subtree": subtree,
         "groups": 1 << (ceil_div(subtree, RADIX) - 1).bit_length(),

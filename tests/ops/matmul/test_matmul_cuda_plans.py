@@ -48,7 +48,7 @@ def test_random_problems_keep_within_the_cards_limits(seed):
         assert settings["shared_bytes"] <= H100.shared_memory
         assert 2 <= settings["stages"] <= 32 and settings["stage_bytes"] % 1024 == 0
         assert settings["blocks"] <= 132 and settings["blocks"] % settings["cluster_size"] == 0
-        assert settings["spans"] == -(-k // problem.chunk) or not problem.batch_invariant
+        assert settings["slices"] == -(-k // problem.chunk) or not problem.batch_invariant
         for name in "ab":
             size, *fields = settings[f"{name}_map"]
             strides, box = fields[5:9], fields[9:]

@@ -57,7 +57,7 @@ def test_every_candidate_for_a_size_class_keeps_within_the_cards_limits():
             assert settings["producers"] <= 4 and (tiling.k_blocks == 1 or k % 64 == 0)
             copied = 0
             for index in range(settings["producers"]):
-                which, offset, size, *_ = settings[f"feed{index}"]
+                which, offset, size, *_ = settings[f"load{index}"]
                 *_, fast, slow, chunk = settings[("a_map", "b_map", "up_map")[which]]
                 assert (offset, size) == (copied, 2 * math.prod((fast, slow, chunk)))
                 assert slow <= 256

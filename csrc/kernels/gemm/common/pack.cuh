@@ -148,22 +148,22 @@ template <typename Source>
 Copy read_copy(const Settings& settings, const std::string& suffix, int64_t& ctas) {
   const auto sizes = settings.integers("sizes" + suffix);
   const int64_t rows = sizes.at(0), columns = sizes.at(1), inner = sizes.at(2), outer = sizes.at(3);
-  const int64_t component = settings.integer("plane" + suffix);
+  const int64_t component_stride = settings.integer("component_stride" + suffix);
   const TensorRef from(settings, "from" + suffix);
   const int64_t last = (rows - 1) * from.row + (columns - 1) * from.column +
                        (inner - 1) * from.inner + (outer - 1) * from.outer;
-  const int count = kVectorBytes / (component ? 2 : sizeof(Source));
+  const int count = kVectorBytes / (component_stride ? 2 : sizeof(Source));
   const int widest = from.row > 0 && from.row < from.column ? kWidestTransposing : kWidest;
   int units = 1;
   while (units < widest && units * count < columns) units *= 2;
-  const int height = kThreads / units * (component ? kSplitUnits : kPlainUnits);
+  const int height = kThreads / units * (component_stride ? kSplitUnits : kPlainUnits);
   const Divider tiles_n((columns - 1) / (units * count) + 1), tiles_m((rows - 1) / height + 1);
   const uint32_t first_cta = ctas;
   ctas += int64_t{tiles_n.divisor} * tiles_m.divisor * inner * outer;
   return {from,
           {settings, "to" + suffix},
           last + int64_t{sizeof(Source)},
-          component,
+          component_stride,
           int(rows),
           int(columns),
           first_cta,

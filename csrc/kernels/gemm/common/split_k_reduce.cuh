@@ -110,7 +110,7 @@ Step prepare(const Settings& settings) {
   while (threads > std::max(groups, 32) && int64_t{runs} * groups < kFewCtas * threads)
     threads /= 2;
   const int lanes = threads / groups;
-  const Params planned{{settings, "parts"},
+  const Params planned{{settings, "partials"},
                        count,
                        subtree,
                        groups,

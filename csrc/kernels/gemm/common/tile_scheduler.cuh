@@ -55,7 +55,8 @@ struct TileScheduler {
     const int64_t tiles_m = (settings.integer("m") + tile_m - 1) / tile_m;
     const int64_t tiles_n = (columns + tile_n - 1) / tile_n;
     count = tiles_m * tiles_n * batch[0] * batch[1];
-    order = RasterOrder(tiles_m, tiles_n, settings.integer("band"), batch[0] / classes.divisor);
+    order =
+        RasterOrder(tiles_m, tiles_n, settings.integer("raster_group"), batch[0] / classes.divisor);
   }
 
   // The first element of tile `index`.
@@ -74,17 +75,17 @@ struct SplitK {
     int outer;          // the operands' outer batch index
   };
 
-  int k, slice_length;
+  int k, slice_k;
   Divider slices;
 
   explicit SplitK(const Settings& settings)
       : k(settings.integer("k")),
-        slice_length(settings.integer("span")),
-        slices(settings.integer("spans")) {}
+        slice_k(settings.integer("slice_k")),
+        slices(settings.integer("slices")) {}
 
   __device__ __forceinline__ Slice operator[](uint32_t outer) const {
-    const int first = slices.take(outer) * slice_length;
-    return {first, min(k - first, slice_length), int(outer)};
+    const int first = slices.take(outer) * slice_k;
+    return {first, min(k - first, slice_k), int(outer)};
   }
 };
 

@@ -23,7 +23,7 @@ struct Params {
   // `a` is transposed only where K is divided.
   Operand a, weights[2];  // b or the gate, and up; fp32 ones are split in the kernel
   int k, chunk;
-  bool gated, keeps_products;
+  bool gated, keeps_sums;
   Divides divides;
   Groups groups;
   TileScheduler scheduler;  // with divided rows, the most tiles that any offsets could give
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(Shape::kThreads)
   for (int weight = 0;; ++weight) {
     multiply_chunks<Shape>(acc, params, params.weights[weight], tile, k, end);
     if (!params.gated) break;
-    if (kIsSmall<Shape> && params.keeps_products) {
+    if (kIsSmall<Shape> && params.keeps_sums) {
       DirectEpilogue plain = epilogue;
       plain.out.data = params.kept[weight];
       Shape::finish(acc, plain, tile);

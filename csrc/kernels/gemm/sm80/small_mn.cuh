@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   const int column = params.tiles_n.take(index) * position.side;
   const int inner = params.inner.take(index), outer = index;
   const SplitK& split_k = params.split_k;
-  const int k = split_k.slices.take(index) * split_k.slice_length + chunk * params.chunk_length;
+  const int k = split_k.slices.take(index) * split_k.slice_k + chunk * params.chunk_length;
   const int length = min(split_k.k - k, params.chunk_length), lead = way * kBlockK + position.pair;
   const char* a = params.a.at({min(row, epilogue.m - 1), k + lead, inner, int(index)});
   const char* b = params.b.at({min(column + line, epilogue.n - 1), k + lead, inner, int(index)});
@@ -155,16 +155,16 @@ template <typename Format>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const auto batch = settings.integers("batch"), grid = settings.integers("grid");
-  const int tiles_per_cta = get("threads") / 4 / get("side") / get("ways") / get("parts");
+  const int tiles_per_cta = get("threads") / 4 / get("side") / get("ways") / get("chunks");
   const Params planned{{settings, "a"},
                        {settings, "b"},
                        SplitK(settings),
-                       get("span") / get("parts"),
+                       get("slice_k") / get("chunks"),
                        static_cast<uint32_t>(grid[0] * grid[1] * batch[0] * batch[1]),
                        tiles_per_cta,
                        Divider(get("side")),
                        Divider(get("ways")),
-                       Divider(get("parts")),
+                       Divider(get("chunks")),
                        Divider(grid[0]),
                        Divider(grid[1]),
                        Divider(batch[0]),

@@ -94,11 +94,11 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "a": tall.a.tensor_ref(tall.k),
             "b": tall.b.tensor_ref(tall.k),
             "k": tall.k,
-            "span": slice_k,
-            "spans": slices,
+            "slice_k": slice_k,
+            "slices": slices,
             "chunk": tall.chunk,
             "swapped": tall is not product,
-            "width": ceil_div(tall.n, ceil_div(tall.n, tiling.width)),
+            "tile_n": ceil_div(tall.n, ceil_div(tall.n, tiling.width)),
             "workers": tiling.workers,
         }
         buffers = [tall.a.buffer, tall.b.buffer, *tall.epilogue_buffers()]

@@ -57,8 +57,8 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "a": operand(product.a, product.m, is_transposed(product.a, product.k)),
             "b": operand(product.b, product.n, is_transposed(product.b, product.k)),
             "k": product.k,
-            "span": slice_k,
-            "spans": slices,
+            "slice_k": slice_k,
+            "slices": slices,
         }
         buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
         return Step(f"gemm_sm80_multistage_{product.format}_{tiling.side}", buffers, settings)

@@ -55,13 +55,13 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "threads": max(4 * side * ways * chunks, 64),
             "side": side,
             "ways": ways,
-            "parts": chunks,
+            "chunks": chunks,
             # Only whole k_blocks are read in pairs, so K may be odd.
             "a": product.a.tensor_ref(K_BLOCK),
             "b": product.b.tensor_ref(K_BLOCK),
             "k": product.k,
-            "span": chunks * chunk,
-            "spans": slices,
+            "slice_k": chunks * chunk,
+            "slices": slices,
         }
         buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
         return Step(f"gemm_small_mn_{product.format}", buffers, settings)

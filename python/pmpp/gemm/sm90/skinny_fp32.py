@@ -112,19 +112,19 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
         settings = {
             **tall.settings(tile),
             "k": k,
-            "span": slice_k,
+            "slice_k": slice_k,
             "halved": tiling.halved,
             # At most two tiles read the large operand, and L2 could not keep it for the next call.
             "evicts_first": tall.n <= 2 * tile[1] and 4 * tall.m * k > card.l2_bytes // 2,
-            "spans": slices,
+            "slices": slices,
             "chunk": tall.chunk,
             "swapped": tall is not product,
             "transposed": transposed,
             "blocks": min(tall.tiles(tile), card.num_sms),
             "has_batch": [x != 0 for x in (large.inner, large.outer, short.inner, short.outer)],
-            "wide_map": large_map,
-            "planes_map": short_map if is_split else (),
-            "uncut": (0,) * 6 if is_split else short.tensor_ref(k),
+            "large_map": large_map,
+            "small_map": short_map if is_split else (),
+            "unsplit": (0,) * 6 if is_split else short.tensor_ref(k),
         }
         buffers = [large.buffer, short.buffer, *tall.epilogue_buffers()]
         return Step(f"gemm_sm90_skinny_fp32_{tiling.width}", buffers, settings)

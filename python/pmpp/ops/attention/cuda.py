@@ -147,7 +147,7 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[Set
         "m_blocks": m_blocks,
         "section_packs": min(section_packs, packs),
         "section_stride": section_stride,
-        "ctas": min(packs * m_blocks * splits, card.num_sms),
+        "blocks": min(packs * m_blocks * splits, card.num_sms),
     }
     return settings, splits
 

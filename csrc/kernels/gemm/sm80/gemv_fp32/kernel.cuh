@@ -35,7 +35,7 @@ template <int kTileM, int kRun, bool kTransposed>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const auto batch = settings.integers("batch");
-  const int workers = get("workers"), tile_n = get("width"), lines = tile_n * kLines / kTileM;
+  const int workers = get("workers"), tile_n = get("tile_n"), lines = tile_n * kLines / kTileM;
   const int stage_bytes = kLines * kRowBytes + lines * kColumnBytes;
   const int tiles_n = (get("n") - 1) / tile_n + 1, tiles_m = (get("m") - 1) / kTileM + 1;
   const TensorRef b(settings, "b");

@@ -14,7 +14,7 @@ TmaLoad read_load(const Settings& settings, const std::string& operand) {
     const auto by = settings.integers(operand + "_" + name);
     return BoxStep{int(by.at(0)), int(by.at(1)), int(by.at(2)), int(by.at(3))};
   };
-  return {get("transposed"), get("offset"),  get("bytes"),     get("chunk_shift"),
+  return {get("transposed"), get("offset"),  get("bytes"),     get("panel_shift"),
           get("boxes"),      get("sharers"), step("next_box"), step("next_share"),
           get("inner"),      get("outer")};
 }
@@ -29,14 +29,14 @@ Params read_params(const Settings& settings) {
   return {{},
           {read_load(settings, "a"), read_load(settings, "b")},
           TileScheduler(settings),
-          get("cluster_rows"),
+          get("cluster_m"),
           get("cluster_size"),
-          get("tile_rows"),
+          get("tile_m"),
           get("consumers"),
           get("ping_pong"),
           get("k_steps"),
           get("last_steps"),
-          Divider(get("spans")),
+          Divider(get("slices")),
           get("stages"),
           get("stage_bytes"),
           get("prefetch"),

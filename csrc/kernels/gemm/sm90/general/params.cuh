@@ -81,8 +81,8 @@ struct Params {
   CUtensorMap maps[4];  // a, b, out and the second output
   TmaLoad loads[2];
   TileScheduler scheduler;  // of whole clusters
-  int cluster_rows, cluster_size;
-  int tile_rows;            // of one CTA
+  int cluster_m, cluster_size;
+  int tile_m;               // of one CTA
   int consumers;            // warpgroups
   int ping_pong;            // two consumers take whole tiles in turn, instead of half of each
   int k_steps, last_steps;  // stages in a split-K slice, and in the last

@@ -24,11 +24,11 @@ class Producer {
         scheduler_(params),
         is_b_(operand) {
     // CTAs in one row of the cluster share a, and those in one column share b.
-    share_ = is_b_ ? scheduler_.cluster_m : scheduler_.cluster_n;
-    const int first = is_b_ ? scheduler_.cluster_n * params.cluster_rows : scheduler_.cluster_m;
+    share_ = is_b_ ? scheduler_.rank_m : scheduler_.rank_n;
+    const int first = is_b_ ? scheduler_.rank_n * params.cluster_m : scheduler_.rank_m;
 #pragma unroll 1
     for (int i = 0; i < load_.sharers; ++i) {
-      multicast_mask_ |= 1 << (first + i * (is_b_ ? 1 : params.cluster_rows));
+      multicast_mask_ |= 1 << (first + i * (is_b_ ? 1 : params.cluster_m));
     }
   }
 

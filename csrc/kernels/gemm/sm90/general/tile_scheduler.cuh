@@ -20,22 +20,22 @@ struct KSlice {
 // Each cluster takes every `stride`-th of the scheduler's tiles, and divides it among its CTAs.
 struct ClusterScheduler {
   uint32_t first, stride;
-  int cluster_m, cluster_n;  // this CTA's position in its cluster
+  int rank_m, rank_n;  // this CTA's position in its cluster
 
   // Cluster sizes are powers of two.
   __device__ __forceinline__ explicit ClusterScheduler(const Params& params) {
     const int shift = __ffs(params.cluster_size) - 1, rank = blockIdx.x & (params.cluster_size - 1);
     first = blockIdx.x >> shift, stride = gridDim.x >> shift;
-    cluster_m = rank & (params.cluster_rows - 1);
-    cluster_n = rank >> (__ffs(params.cluster_rows) - 1);
+    rank_m = rank & (params.cluster_m - 1);
+    rank_n = rank >> (__ffs(params.cluster_m) - 1);
   }
 
   template <typename Shape>
   __device__ __forceinline__ Coord tile(const Params& params, uint32_t work) const {
     Coord origin = params.scheduler[work];
-    origin.row += cluster_m * params.tile_rows;
+    origin.row += rank_m * params.tile_m;
     // Tiles of an unaligned `out` begin a little early, on a boundary, so that TMA can store them.
-    origin.column += cluster_n * Shape::kTileN - params.out_skew.shift(origin.inner);
+    origin.column += rank_n * Shape::kTileN - params.out_skew.shift(origin.inner);
     return origin;
   }
 };

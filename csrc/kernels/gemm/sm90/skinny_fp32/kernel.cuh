@@ -111,9 +111,9 @@ Step prepare(const Settings& settings) {
                        {{has.at(0) != 0, has.at(1) != 0}, {has.at(2) != 0, has.at(3) != 0}},
                        TileScheduler(settings),
                        DirectEpilogue(settings),
-                       {settings, "uncut"}};
-  const sm90::TensorMapEncoder large(settings.integers("wide_map"));
-  const sm90::TensorMapEncoder small(settings.integers("planes_map"));
+                       {settings, "unsplit"}};
+  const sm90::TensorMapEncoder large(settings.integers("large_map"));
+  const sm90::TensorMapEncoder small(settings.integers("small_map"));
   void (*const kernels[2][2])(Params) = {
       {kernel<Shape<kTileN, false, false>>, kernel<Shape<kTileN, false, true>>},
       {kernel<Shape<kTileN, true, false>>, kernel<Shape<kTileN, true, true>>}};

@@ -10,7 +10,7 @@ namespace {
 
 TmaLoad read_load(const Settings& settings, int index) {
   if (index >= settings.integer("producers")) return {};
-  const auto fields = settings.integers("feed" + std::to_string(index));
+  const auto fields = settings.integers("load" + std::to_string(index));
   const auto at = [&](int field) -> int { return fields.at(field); };
   return {
       at(0),  at(1),  at(2),  at(3),  at(4),  at(5), {at(6), at(7), at(8)}, {at(9), at(10), at(11)},
@@ -22,30 +22,23 @@ Params read_params(const Settings& settings) {
   Params params = {};
 #define PMPP_READ(field) params.field = settings.integer(#field)
   PMPP_READ(consumers), PMPP_READ(producers), PMPP_READ(stages), PMPP_READ(stage_bytes);
-  PMPP_READ(readers), PMPP_READ(down_shift), PMPP_READ(cluster_shift);
+  PMPP_READ(readers), PMPP_READ(cluster_m_shift), PMPP_READ(cluster_shift);
   PMPP_READ(m), PMPP_READ(n), PMPP_READ(tokens), PMPP_READ(columns);
   PMPP_READ(ping_pong), PMPP_READ(gated), PMPP_READ(consumer_bytes), PMPP_READ(tokens_offset);
   PMPP_READ(last_row), PMPP_READ(last_column), PMPP_READ(is_swiglu);
   PMPP_READ(groups), PMPP_READ(table_offset), PMPP_READ(offsets_stride);
+  PMPP_READ(pipeline_offset), PMPP_READ(atom_weights), PMPP_READ(keeps_sums);
+  PMPP_READ(stage_k_blocks), PMPP_READ(k_blocks), PMPP_READ(slice_k_blocks);
+  PMPP_READ(chunk_k_blocks), PMPP_READ(atom_bytes), PMPP_READ(tokens_panel_bytes);
+  PMPP_READ(weights_k_block_bytes), PMPP_READ(tokens_k_block_bytes);
 #undef PMPP_READ
-  params.stages_offset = settings.integer("ring_offset");
-  params.stage_k_blocks = settings.integer("slabs");
-  params.k_blocks = settings.integer("depth");
-  params.slice_k_blocks = settings.integer("span");
-  params.chunk_k_blocks = settings.integer("chunk");
-  params.atom_weights = settings.integer("piece");
-  params.keeps_products = settings.integer("keeps_sums");
-  params.atom_bytes = settings.integer("piece_bytes");
-  params.tokens_panel_bytes = settings.integer("tokens_piece_bytes");
-  params.weights_k_block_bytes = settings.integer("weights_slab_bytes");
-  params.tokens_k_block_bytes = settings.integer("tokens_slab_bytes");
   params.transposed = static_cast<Transposed>(settings.integer("transposed"));
   params.width = std::min(params.tokens, (params.m + 7) & ~7);
   const auto batch = settings.integers("batch");
-  const int64_t tiles_m = settings.integer("down"), tiles_n = settings.integer("across");
+  const int64_t tiles_m = settings.integer("tiles_m"), tiles_n = settings.integer("tiles_n");
   params.tile_count = tiles_m * tiles_n * batch.at(0) * batch.at(1);
-  params.order = RasterOrder(tiles_m, tiles_n, settings.integer("band"), batch.at(0));
-  params.height = Divider(params.tokens << params.down_shift);
+  params.order = RasterOrder(tiles_m, tiles_n, settings.integer("raster_group"), batch.at(0));
+  params.height = Divider(params.tokens << params.cluster_m_shift);
   for (int i = 0; i < kWarpgroup / 32; ++i) params.loads[i] = read_load(settings, i);
   params.activation = static_cast<Activation>(settings.integer("activation"));
   params.out = {nullptr,

@@ -81,9 +81,9 @@ struct Params {
   // The tokens, the weights, and for a gated product the weights that are not activated.
   CUtensorMap maps[3];
   int consumers, producers;  // warpgroups, and warps
-  int stages, stage_bytes, stages_offset;
-  int readers;                    // warps in the cluster that read each stage
-  int down_shift, cluster_shift;  // log2 of a cluster's CTAs along the tokens, and in all
+  int stages, stage_bytes, pipeline_offset;
+  int readers;                         // warps in the cluster that read each stage
+  int cluster_m_shift, cluster_shift;  // log2 of a cluster's CTAs along the tokens, and in all
   int m, n;
   int tokens, columns;           // of a CTA's tile
   int last_row, last_column;     // at which a tile may start
@@ -97,7 +97,7 @@ struct Params {
   int atom_weights;    // weights in an atom
   int width;           // tokens that a dense product's tiles multiply
   int gated;           // each consumer's second atom comes from the third map
-  int keeps_products;  // both products of a gated call are stored too
+  int keeps_sums;      // both products of a gated call are stored too
   int chunk_k_blocks;  // k_blocks in a chunk, which is accumulated from zero
   // How the tensor cores find their operands in a stage, which begins with the weights.
   Transposed transposed;
@@ -116,7 +116,7 @@ struct Params {
   CUtensorMap out_maps[2];
 
   __device__ __forceinline__ sm90::Pipeline pipeline(uint32_t shared) const {
-    return {stages, stage_bytes, shared, shared + stages_offset};
+    return {stages, stage_bytes, shared, shared + pipeline_offset};
   }
 };
 

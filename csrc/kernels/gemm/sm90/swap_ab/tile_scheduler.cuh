@@ -109,10 +109,11 @@ class ClusterScheduler {
 
   // This CTA's row of tiles and first column, from its cluster's position.
   __device__ __forceinline__ int cta_row(int tile_row) const {
-    return tile_row << params_.down_shift | (blockIdx.x & ((1 << params_.cluster_m_shift_TMP) - 1));
+    return tile_row << params_.cluster_m_shift |
+           (blockIdx.x & ((1 << params_.cluster_m_shift_TMP) - 1));
   }
   __device__ __forceinline__ int column(int tile_column) const {
-    return ((tile_column << params_.cluster_shift | rank()) >> params_.down_shift) *
+    return ((tile_column << params_.cluster_shift | rank()) >> params_.cluster_m_shift) *
            params_.columns;
   }
 
@@ -131,7 +132,7 @@ class ClusterScheduler {
     const uint32_t raster_rows = min(tiles_m - first_tile_row, kRasterRows);
     work -= first_tile_row * tiles_n;
     // A group's CTAs share its rows evenly, in multiples of 8.
-    const uint32_t eights = 8 * tiles_m << params_.down_shift;
+    const uint32_t eights = 8 * tiles_m << params_.cluster_m_shift;
     const int share = (end.row - start.row + eights - 1) / eights * 8;
     const int row = start.row + cta_row(first_tile_row + work % raster_rows) * share;
     return shifted_inside(

@@ -65,7 +65,7 @@ def tma_load(
         "map": tensor_map(matrix, product, *extents, box, counts_panels),
         "transposed": transposed,
         "bytes": total,
-        "chunk_shift": width.bit_length() - 1 if counts_panels else 0,
+        "panel_shift": width.bit_length() - 1 if counts_panels else 0,
         "boxes": boxes,
         "sharers": sharers,
         "next_box": (panel_bytes, 0, 0, 1) if view.component else (panel_bytes, width, 0, 0),

@@ -67,9 +67,9 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         "producers": len(loads),
         "stages": stages,
         "stage_bytes": tiling.stage_bytes,
-        "ring_offset": pipeline_offset,
+        "pipeline_offset": pipeline_offset,
         "readers": 4 * (tiling.consumers - tiling.ping_pong) * tiling.cluster_size,
-        "down_shift": tiling.cluster_m.bit_length() - 1,
+        "cluster_m_shift": tiling.cluster_m.bit_length() - 1,
         "cluster_shift": tiling.cluster_size.bit_length() - 1,
         "m": product.m,
         "n": product.n,
@@ -78,20 +78,20 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         "last_row": max(product.m - tiling.tokens, 0),
         # A tile starts on a whole vector of the result, and of weights that run along N.
         "last_column": round_up(max(product.n - columns, 0), STEP),
-        "slabs": tiling.k_blocks,
-        "depth": k_blocks,
-        "span": k_blocks if slice_k is None else slice_k // K_BLOCK,
-        "down": clusters_m,
-        "across": clusters_n,
-        "band": _raster_group(work, tiling, card),
+        "stage_k_blocks": tiling.k_blocks,
+        "k_blocks": k_blocks,
+        "slice_k_blocks": k_blocks if slice_k is None else slice_k // K_BLOCK,
+        "tiles_m": clusters_m,
+        "tiles_n": clusters_n,
+        "raster_group": _raster_group(work, tiling, card),
         "batch": batch,
-        **{f"feed{index}": load for index, load in enumerate(loads)},
+        **{f"load{index}": load for index, load in enumerate(loads)},
         "ping_pong": tiling.ping_pong,
-        "piece": tiling.atom_rows,
+        "atom_weights": tiling.atom_rows,
         "gated": product.up is not None,
         "is_swiglu": work.is_swiglu,
         "keeps_sums": product.keeps_sums,
-        "chunk": product.chunk // K_BLOCK,
+        "chunk_k_blocks": product.chunk // K_BLOCK,
         **_stage_layout(work, tiling),
         "activation": ACTIVATIONS.index(product.activation),
         "out": (out.row, out.column, out.inner, out.outer, out.itemsize),
@@ -138,14 +138,14 @@ def _stage_layout(work: Work, tiling: Tiling) -> dict[str, int]:
     weights = tiling.tile_atoms * k_block * tiling.k_blocks
     return {
         "transposed": 2 if work.has_transposed_tokens else int(transposed),
-        "piece_bytes": weights // 2 if work.product.up else atom,
+        "atom_bytes": weights // 2 if work.product.up else atom,
         "consumer_bytes": atom * tiling.atoms // work.weight_matrices,
-        "weights_slab_bytes": k_block if transposed else work.columns(tiling) * K_BLOCK_BYTES,
+        "weights_k_block_bytes": k_block if transposed else work.columns(tiling) * K_BLOCK_BYTES,
         "tokens_offset": weights,
-        "tokens_slab_bytes": k_block
+        "tokens_k_block_bytes": k_block
         if work.has_transposed_tokens
         else tiling.tokens * K_BLOCK_BYTES,
-        "tokens_piece_bytes": atom,
+        "tokens_panel_bytes": atom,
     }
 
 
