@@ -13,7 +13,7 @@ from pmpp.catalog import OPS
 from pmpp.core import backends
 from pmpp.graphs.signature import Signature
 from pmpp.problems import matmul as problem
-from pmpp.triton_ops.matmul.launch import route, takes_tma
+from pmpp.triton_ops.matmul.launch import setup_for, takes_tma
 from pmpp.triton_ops.tma import may_use_tma
 
 
@@ -39,13 +39,13 @@ def test_where_tma_is_used(shape, strides, archs):
 
 def test_matmul_keeps_tma_from_a_small_slice_on_blackwell():
     for a, archs in (meta(64, 64), {90, 100}), (meta(64, 128)[:, :64], {90}):
-        routes = {card: route(problem_of(a, meta(64, 64)), card) for card in CARDS.values()}
-        assert {card.arch for card, r in routes.items() if takes_tma(card, r.a, r.b)} == archs
+        setups = {card: setup_for(problem_of(a, meta(64, 64)), card) for card in CARDS.values()}
+        assert {card.arch for card, r in setups.items() if takes_tma(card, r.a, r.b)} == archs
 
 
 def test_sm_120_gets_the_stages_of_a_card_with_as_much_shared_memory():
     large = problem_of(meta(4096, 4096), meta(4096, 4096))
-    found, expected = (route(large, CARDS[arch]).default for arch in (120, 89))
+    found, expected = (setup_for(large, CARDS[arch]).default for arch in (120, 89))
     assert found.stages == expected.stages >= 3
 
 

@@ -85,7 +85,7 @@ def test_every_triton_matmul_config_is_reached(cases):
         if case.forced:
             with calls.precision_of(case):
                 found[configs.method_of(case.problem())].add(tile(case.forced))
-    known = {**configs._CONFIGS, "pieces": sum(configs._PIECES_CONFIGS.values(), ())}
+    known = {**configs._CONFIGS, "bf16x3": sum(configs._BF16X3_CONFIGS.values(), ())}
     for method, listed in known.items():
         assert set(map(tile, listed)) <= found[method], method
 

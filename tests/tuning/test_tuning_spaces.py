@@ -70,7 +70,7 @@ def test_a_sum_in_pieces_is_not_tuned():
 def test_no_config_changes_where_fp32_is_rounded(arch):
     card, problem = CARDS[arch], problem_of(*2 * [meta(2048, 2048, dtype=FLOAT)])
     found = reachable("matmul", problem, card)
-    assert {config.block_k for config in found} == {configs.pieces_block_k(card)}
+    assert {config.block_k for config in found} == {configs.bf16x3_block_k(card)}
     assert min(config.block_m for config in found) == 64
 
 

@@ -40,12 +40,12 @@ _SCANNED_ROWS = 8
 
 def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
     """Returns `launch(results, q, k, v, mask, **options)`."""
-    itemsize, packed = problem.dtype.itemsize, problem.packable_heads
+    itemsize, pack_gqa = problem.dtype.itemsize, problem.packable_heads
     key_width, value_width = _width(problem.key_size), _width(problem.value_size)
     config = _CONFIGS[itemsize, max(key_width, value_width, 64)]
-    packs = problem.batches * (problem.heads // packed)
-    blocks = packs * ceil_div(problem.queries * packed, config.rows)
-    chunks = problem.parts(blocks, _BLOCKS_PER_MULTIPROCESSOR * card.num_sms, config.tile)
+    packs = problem.batches * (problem.heads // pack_gqa)
+    blocks = packs * ceil_div(problem.queries * pack_gqa, config.rows)
+    chunks = problem.num_splits(blocks, _BLOCKS_PER_MULTIPROCESSOR * card.num_sms, config.tile)
     has_vectors = problem.q.has_vectors and problem.k.has_vectors and problem.v.has_vectors
     lanes = VECTOR_BYTES // itemsize if has_vectors else 1
     mask = problem.mask or _ABSENT
@@ -72,19 +72,19 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
         **{f"{name}_column": getattr(problem, name).column for name in "qkv"},
         **{**_strides(problem, "out", lanes), **of_mask, **of_keys, **of_rows, **of_values},
         group=problem.group,
-        packed=packed,
+        pack_gqa=pack_gqa,
         KEY_SIZE=problem.key_size,
         KEY_WIDTH=key_width,
-        LANES=lanes,
-        ROWS=config.rows,
-        TILE=config.tile,
+        VECTOR=lanes,
+        BLOCK_M=config.rows,
+        BLOCK_N=config.tile,
         CHUNK=problems.CHUNK,
-        FOLDS=chunks == 1 and problem.seen_keys > problems.CHUNK,
+        COMBINES=chunks == 1 and problem.seen_keys > problems.CHUNK,
         num_warps=config.warps,
         num_stages=config.stages,
     )
     merge = Launch(
-        kernels.attention_merge_kernel,
+        kernels.attention_combine_kernel,
         problem.rows,
         card,
         **{**_strides(problem, "out", 1), **of_rows, **of_values},
@@ -98,7 +98,7 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
             extents = q.new_empty(math.prod(mask_shape) * masks.WORDS.value, dtype=torch.int32)
             scan(mask, extents)
         if chunks > 1:
-            parts = q.new_empty(problem.part_floats(chunks), dtype=torch.float32)
+            parts = q.new_empty(problem.partial_floats(chunks), dtype=torch.float32)
         attend(q, k, v, mask, extents, *results, parts, scale)
         if chunks > 1:
             merge(parts, *results)

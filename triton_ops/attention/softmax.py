@@ -1,8 +1,8 @@
-"""The arithmetic that fixes a row's bits.
+"""The online softmax, whose arithmetic fixes a row's bits.
 
-A *state* is a row's weighted sum of values, its largest score and the sum of its weights, the two
-sums being relative to that score. Scores are in base 2. Kernels that use this are compiled without
-contraction, so a product is fused with a sum only where `tl.fma` says so.
+A row's *state* is `acc`, its weighted sum of values; `row_max`, its largest score; and `row_sum`,
+the sum of its exponentials. Both sums are relative to `row_max`, and scores are in base 2. Kernels
+that use this are compiled without FMA contraction, so only `tl.fma` fuses.
 """
 
 import triton.language as tl
@@ -14,38 +14,38 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 @device_function
 def empty(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    sums = tl.full([ROWS, COLUMNS], 0, tl.float32)
-    return sums, tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], 0, tl.float32)
+    acc = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    return acc, tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], 0, tl.float32)
 
 
 @device_function
-def reference(peak):
-    """What to subtract from scores whose largest is `peak`. It is never minus infinity."""
-    return tl.where(peak == float("-inf"), 0.0, peak)
+def safe_max(row_max):
+    """`row_max`, or 0 for a fully masked row, where subtracting minus infinity would give NaN."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)
 
 
 @device_function
-def row_sums(weights):
+def row_sums(p):
     """Sums rows in a fixed tree. One `tl.sum` would add in the order of the tile's layout."""
-    ROWS: tl.constexpr = weights.shape[0]
+    ROWS: tl.constexpr = p.shape[0]
     for _ in tl.static_range(8):
-        if weights.shape[1] > 8:
-            weights = tl.sum(tl.reshape(weights, [ROWS, 2, weights.shape[1] // 2]), 1)
+        if p.shape[1] > 8:
+            p = tl.sum(tl.reshape(p, [ROWS, 2, p.shape[1] // 2]), 1)
     # A thread holds neighbouring columns, so adding those first saves shuffles.
-    return tl.sum(tl.sum(tl.sum(tl.reshape(weights, [ROWS, 2, 2, 2]), 3), 2), 1)
+    return tl.sum(tl.sum(tl.sum(tl.reshape(p, [ROWS, 2, 2, 2]), 3), 2), 1)
 
 
 @device_function
-def fold(sums, peak, weight, more_sums, more_peak, more_weight):
+def combine(acc, row_max, row_sum, other_acc, other_max, other_sum):
     """The state after one more chunk. An empty state on either side changes nothing."""
-    new_peak = tl.maximum(peak, more_peak)
-    old, new = tl.exp2(peak - reference(new_peak)), tl.exp2(more_peak - reference(new_peak))
-    sums = tl.fma(more_sums, new[:, None], sums * old[:, None])
-    return sums, new_peak, tl.fma(more_weight, new, weight * old)
+    new_max = tl.maximum(row_max, other_max)
+    old, new = tl.exp2(row_max - safe_max(new_max)), tl.exp2(other_max - safe_max(new_max))
+    acc = tl.fma(other_acc, new[:, None], acc * old[:, None])
+    return acc, new_max, tl.fma(other_sum, new, row_sum * old)
 
 
 @device_function
-def finish(sums, peak, weight):
+def finish(acc, row_max, row_sum):
     """A state's result and its natural log-sum-exp. Both are zero for a row that saw no key."""
-    weight = tl.where(weight == 0, 1.0, weight)
-    return sums * (1.0 / weight)[:, None], (reference(peak) + tl.log2(weight)) * LN_2
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    return acc * (1.0 / row_sum)[:, None], (safe_max(row_max) + tl.log2(row_sum)) * LN_2

@@ -11,7 +11,7 @@ from pmpp.problems.grayscale import GrayscaleProblem, Rows
 
 _WORD_BYTES = 4
 #: A program of the rows kernel stays in one row, so narrower rows leave most of its lanes idle.
-_NARROWEST_ROW = 64
+_MIN_ROW_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Config:
 def widest_load(problem: GrayscaleProblem) -> int:
     """The most words that one load can hold, given the layout and the alignment."""
     rows = problem.rows
-    if rows is None or rows.width < _NARROWEST_ROW or problem.luma.precision != torch.float32:
+    if rows is None or rows.width < _MIN_ROW_WIDTH or problem.luma.precision != torch.float32:
         return 0
     fitting = [words for words in (4, 2, 1) if _store_bytes(problem, words) <= VECTOR_BYTES]
     if not fitting:

@@ -17,8 +17,8 @@ EDGE_LANES = tl.constexpr(32)
 
 
 @triton.jit
-def _follow_earlier_kernels(OVERLAP: tl.constexpr):
-    if OVERLAP:
+def _pdl_wait(PDL: tl.constexpr):
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 
@@ -46,10 +46,10 @@ def _weight(bits, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _narrow(grey, OUT: tl.constexpr):
+def _saturate_cast(grey, OUT: tl.constexpr):
     if OUT.is_int():
         grey = tl.minimum(tl.where(grey > 0, grey, 0), (1 << OUT.primitive_bitwidth) - 1)
-        # The sum has no bits for a fraction, so its low bits are the nearest integer.
+        # Adding 2^23 (2^52 in fp64) rounds to an integer, which is left in the low bits.
         if grey.dtype.is_fp64():
             grey = (grey + 2.0**52).to(tl.int64, bitcast=True)
         else:
@@ -70,7 +70,7 @@ def _grey(colours, weights, BGR: tl.constexpr, FLOOR_BIAS: tl.constexpr, OUT: tl
         grey = tl.fma(colours[0 if BGR else 2], weights[2], grey)
         if FLOOR_BIAS is not None:
             grey = tl.floor(grey + FLOOR_BIAS)
-    return _narrow(grey, OUT)
+    return _saturate_cast(grey, OUT)
 
 
 @triton.jit
@@ -123,8 +123,8 @@ def _load_words(
 ):
     """For each lane, its `STEP * WORDS` consecutive 32-bit words from `start` on, as a tuple."""
     if SHIFTED:
-        skew = start.to(tl.int64).to(tl.int32) & 3
-        start = start.to(tl.pointer_type(tl.uint8)) - skew
+        shift = start.to(tl.int64).to(tl.int32) & 3
+        start = start.to(tl.pointer_type(tl.uint8)) - shift
     first = tl.multiple_of(start.to(tl.pointer_type(tl.uint32)), 4 * WORDS)
     first += lanes * (STEP * WORDS)
     words = ()
@@ -138,7 +138,7 @@ def _load_words(
         shifted = ()
         for i in tl.static_range(STEP):
             pair = words[i + 1].to(tl.uint64) << 32 | words[i].to(tl.uint64)
-            shifted += ((pair >> (8 * skew).to(tl.uint64)).to(tl.uint32),)
+            shifted += ((pair >> (8 * shift).to(tl.uint64)).to(tl.uint32),)
         words = shifted
     return words
 
@@ -160,7 +160,7 @@ def _element(words, INDEX: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit(
     do_not_specialize=[
-        *("red", "green", "blue", "channel_stride", "width", "chunks", "lines"),
+        *("red", "green", "blue", "channel_stride", "width", "row_blocks", "lines"),
         *("image_line_stride", "image_frame_stride", "out_line_stride", "out_frame_stride"),
     ],
     do_not_specialize_on_alignment=["image", "out"],
@@ -173,7 +173,7 @@ def rows_kernel(
     blue,
     channel_stride,
     width,
-    chunks,
+    row_blocks,
     lines,
     image_line_stride,
     image_frame_stride,
@@ -190,9 +190,9 @@ def rows_kernel(
     BLOCK: tl.constexpr,
     LOADS: tl.constexpr,
     STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Each program converts a chunk of one row: `BLOCK` lanes of `WORDS` words to a channel.
+    """Each program converts a block of one row: `BLOCK` lanes of `WORDS` words to a channel.
 
     Unless `SHIFTED`, every row of every plane, and of `out`, starts on a vector boundary. At least
     the last `TAIL` pixels of a row are read one by one; if it is None, rows are whole vectors.
@@ -204,23 +204,23 @@ def rows_kernel(
     COLOURS: tl.constexpr = PLANES if STEP == 1 else 3
     weights = _weight(red, tl.float32), _weight(green, tl.float32), _weight(blue, tl.float32)
 
-    chunk = tl.program_id(0)
+    row_block = tl.program_id(0)
     if MANY_ROWS:
-        row = chunk // chunks
-        chunk -= row * chunks
+        row = row_block // row_blocks
+        row_block -= row * row_blocks
         frame, line = (row // lines).to(tl.int64), (row % lines).to(tl.int64)
         image += frame * image_frame_stride + line * image_line_stride
         out += frame * out_frame_stride + line * out_line_stride
     head = 0
     if SHIFTED:
         head = MARGIN + (-(out.to(tl.int64) // OUT_BYTES + MARGIN) & (PIXELS - 1))
-    groups = (width - head - (0 if TAIL is None else TAIL)) // PIXELS
-    first_group = chunk.to(tl.int64) * BLOCK
-    column = head + first_group * PIXELS
+    vectors = (width - head - (0 if TAIL is None else TAIL)) // PIXELS
+    first_vector = row_block.to(tl.int64) * BLOCK
+    column = head + first_vector * PIXELS
     lanes = tl.arange(0, BLOCK)
-    mask = lanes < tl.minimum(groups - first_group, BLOCK).to(tl.int32)
+    mask = lanes < tl.minimum(vectors - first_vector, BLOCK).to(tl.int32)
 
-    _follow_earlier_kernels(OVERLAP)
+    _pdl_wait(PDL)
     planes = ()
     start = image + column * STEP
     for _ in tl.static_range(PLANES):
@@ -228,10 +228,10 @@ def rows_kernel(
         start += channel_stride
     if TAIL is not None:
         edge = tl.arange(0, EDGE_LANES).to(tl.int64)
-        edge = tl.where(edge < head, edge, edge + groups * PIXELS)
+        edge = tl.where(edge < head, edge, edge + vectors * PIXELS)
         # Triton 3.9's interpreter cannot broadcast the result of a comparison.
-        on_edge = (edge < width) & (chunk.broadcast_to(EDGE_LANES) == 0)
-        loose = _load_pixels(
+        on_edge = (edge < width) & (row_block.broadcast_to(EDGE_LANES) == 0)
+        edge_colours = _load_pixels(
             image + edge * STEP, on_edge, channel_stride, COLOURS, tl.float32, LOADS
         )
 
@@ -251,7 +251,7 @@ def rows_kernel(
         block = _join(greys, 0, 1).reshape(BLOCK, PIXELS)
         _write(target[:, None] + tl.arange(0, PIXELS)[None, :], block, mask[:, None], STORES)
     if TAIL is not None:
-        _write(out + edge, _grey(loose, weights, BGR, FLOOR_BIAS, OUT), on_edge, STORES)
+        _write(out + edge, _grey(edge_colours, weights, BGR, FLOOR_BIAS, OUT), on_edge, STORES)
 
 
 @triton.jit(
@@ -278,7 +278,7 @@ def strided_kernel(
     BLOCK: tl.constexpr,
     LOADS: tl.constexpr,
     STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Each lane converts one pixel. The tuples have an entry for each axis, the fastest first.
 
@@ -307,6 +307,6 @@ def strided_kernel(
         image += position * image_strides[axis]
         out += position * out_strides[axis]
 
-    _follow_earlier_kernels(OVERLAP)
+    _pdl_wait(PDL)
     colours = _load_pixels(image, mask, channel_stride, COLOURS, PRECISION, LOADS)
     _write(out, _grey(colours, weights, BGR, FLOOR_BIAS, out.dtype.element_ty), mask, STORES)

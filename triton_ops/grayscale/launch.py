@@ -41,7 +41,7 @@ def prepare(
         "BLOCK": config.block,
         "LOADS": HINTS.index(config.loads),
         "STORES": HINTS.index(config.stores),
-        "OVERLAP": overlap,
+        "PDL": overlap,
         "num_warps": config.warps,
         "launch_pdl": overlap,
         "enable_fp_fusion": False,
@@ -67,7 +67,7 @@ def _rows_arguments(
     chunks = ceil_div(rows.width // pixels, block)
     return chunks * rows.total, {
         "width": rows.width,
-        "chunks": chunks,
+        "row_blocks": chunks,
         "lines": rows.lines.size,
         "image_line_stride": rows.lines.strides[1],
         "image_frame_stride": rows.frames.strides[1],

@@ -9,7 +9,7 @@ from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, traffic_class, varie
 
 _WARPS = (1, 2, 4, 8)
 #: Words of each channel to a thread: fewer leave memory idle, more spill registers.
-_SHARES = (2, 4, 8)
+_WORDS_PER_THREAD = (2, 4, 8)
 
 VALUES = {
     "words": (0, 1, 2, 4),
@@ -37,18 +37,20 @@ def bucket(problem: GrayscaleProblem, card: Card) -> str:
 
 
 def admits(problem: GrayscaleProblem, card: Card, config: Config) -> bool:
-    share = config.block * max(config.words, 1) // (32 * config.warps)
+    per_thread = config.block * max(config.words, 1) // (32 * config.warps)
     # A thread must hold whole lanes, or their words would move between threads.
     is_whole = config.warps == 1 or config.block >= 32 * config.warps
-    return config.words <= widest_load(problem) and is_whole and share <= max(_SHARES)
+    return (
+        config.words <= widest_load(problem) and is_whole and per_thread <= max(_WORDS_PER_THREAD)
+    )
 
 
 def shapes(problem: GrayscaleProblem, card: Card) -> Iterator[Config]:
     widest = widest_load(problem)
     for words in (widest, widest // 2) if widest > 1 else (widest,):
         for warps in _WARPS[1:]:
-            for share in _SHARES:
-                yield Config(words, 32 * warps * share // max(words, 1), warps)
+            for per_thread in _WORDS_PER_THREAD:
+                yield Config(words, 32 * warps * per_thread // max(words, 1), warps)
 
 
 def details(problem: GrayscaleProblem, card: Card, config: Config) -> Iterator[Config]:

@@ -1,1 +1,1 @@
-"""The Triton back end of the grouped and gated products: matmul's main loop on other schedules."""
+"""The grouped and gated products in Triton: matmul's main loop, another tile scheduler."""

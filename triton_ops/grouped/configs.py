@@ -7,7 +7,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.problems.grouped import GroupedProblem
 from pmpp.triton_ops.matmul import configs as matmul
-from pmpp.triton_ops.matmul.configs import Config
+from pmpp.triton_ops.matmul.configs import LOAD_COST, TILE_COST, Config
 
 #: For 16-bit operands.
 _CONFIGS = (
@@ -27,32 +27,34 @@ _GATED_CONFIGS = tuple(
         *_CONFIGS[2:],
     )
 )
-#: Multiply-adds a multiprocessor does in the time it loads one element; rules out small tiles.
-_LOAD_COST = 80
-#: A tile's start and epilogue, as a length of K, unless a second program hides them.
-_TILE_COST, _GATED_TILE_COST = 128, 480
+#: A gated tile's prologue and epilogue as a length of K, unless a second CTA on the SM hides them.
+_GATED_TILE_COST = 480
 
 
 def candidates(problem: GroupedProblem, card: Card, vectorized: bool) -> list[Config]:
     found = _fitting(problem, card, vectorized)
-    return [x for x in found if problem.k <= problem.chunk or matmul.can_fold(problem, card, x)]
+    return [
+        x for x in found if problem.k <= problem.chunk or matmul.can_reduce_in_cta(problem, card, x)
+    ]
 
 
 def _fitting(problem: GroupedProblem, card: Card, vectorized: bool) -> list[Config]:
     if (method := matmul.method_of(problem)) != "half":
         found = list(matmul.candidates(problem, card, vectorized))
-        # The larger tile leaves no room for a weight both uncut and in pieces.
-        return found[-1:] if method == "pieces" else found
+        # The larger tile has no room for a weight both in fp32 and as its bf16x3 split.
+        return found[-1:] if method == "bf16x3" else found
     configs = _CONFIGS if problem.up is None else _GATED_CONFIGS
-    return list(filter(None, (matmul.fitted(problem, card, x, vectorized) for x in configs)))
+    return list(filter(None, (matmul.fit_to_card(problem, card, x, vectorized) for x in configs)))
 
 
 def choose(problem: GroupedProblem, card: Card, vectorized: bool) -> Config:
     def time(config: Config) -> float:
-        across = ceil_div(problem.n * problem.weights, config.block_n)
-        waves = math.ceil(problem.likely_row_tiles(config.block_m) * across / card.num_sms)
+        tiles_n = ceil_div(problem.n * problem.weights, config.block_n)
+        waves = math.ceil(problem.likely_row_tiles(config.block_m) * tiles_n / card.num_sms)
         area, edge = config.block_m * config.block_n, config.block_m + config.block_n
-        ends = _TILE_COST if problem.up is None else _GATED_TILE_COST
-        return waves * max(area, _LOAD_COST * edge) * (problem.k + ends * (config.residents == 1))
+        overhead = TILE_COST if problem.up is None else _GATED_TILE_COST
+        return (
+            waves * max(area, LOAD_COST * edge) * (problem.k + overhead * (config.residents == 1))
+        )
 
     return min(candidates(problem, card, vectorized), key=time)

@@ -12,7 +12,7 @@ from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import ceil_div
 from pmpp.problems.grouped import GroupedProblem
 from pmpp.triton_ops.grouped.configs import choose
-from pmpp.triton_ops.grouped.product import grouped_kernel
+from pmpp.triton_ops.grouped.kernel import grouped_kernel
 from pmpp.triton_ops.matmul import launch as matmul
 from pmpp.triton_ops.matmul import tiles
 from pmpp.triton_ops.matmul.configs import Config, levels_of, method_of
@@ -34,11 +34,11 @@ def prepare(
     sources = [*matmul.sources_of(problem)]
     if problem.up is not None:
         sources.append(Operand.of(problem.up, problem.k, problem.n, problem.batch))
-    read = [matmul.as_read(problem, card, sources[0], problem.n, k_runs_down=False)]
+    read = [matmul.packed_if_needed(problem, card, sources[0], problem.n, k_runs_down=False)]
     if problem.is_grouped and read[0].transposed and problem.k:
         # A group starts at any row, which a vector or TMA cannot do along the contiguous axis.
         read[0] = sources[0].scratch(read[0].layout.dtype, read[0].planes, transposed=False)
-    read += [_weight_as_read(problem, card, each) for each in sources[1:]]
+    read += [_weight_packed_if_needed(problem, card, each) for each in sources[1:]]
     packs = [matmul.prepare_packing(problem, card, *x) for x in zip(sources, read, strict=True)]
     multiply = _prepare_product(problem, card, config, read)
 
@@ -54,10 +54,12 @@ def prepare(
     return grouped if problem.up is None else gated
 
 
-def _weight_as_read(problem: GroupedProblem, card: Card, source: Operand) -> Operand:
+def _weight_packed_if_needed(problem: GroupedProblem, card: Card, source: Operand) -> Operand:
     """The kernel cuts fp32 into pieces itself, since a copy would hold the unused experts too."""
-    if method_of(problem) != "pieces":
-        return matmul.as_read(problem, card, source, problem.m // problem.groups, k_runs_down=True)
+    if method_of(problem) != "bf16x3":
+        return matmul.packed_if_needed(
+            problem, card, source, problem.m // problem.groups, k_runs_down=True
+        )
     return source if source.has_vectors else source.scratch(torch.float32, 1, source.transposed)
 
 
@@ -85,7 +87,7 @@ def _prepare_product(
     most = problem.most_row_tiles(config.block_m) * ceil_div(problem.n, block_n)
     window = min(max(next_power_of_2(problem.groups), _WINDOWS[0]), _WINDOWS[1])
     levels = levels_of(problem.k, problem.chunk)
-    epilogue = matmul.epilogue_arguments(problem, *read, out)
+    arguments = matmul.epilogue_arguments(problem, *read, out)
     kernel = matmul.Launch(
         grouped_kernel,
         min(most, card.num_sms * config.residents),
@@ -94,7 +96,7 @@ def _prepare_product(
         b_strides=b.strides(loads),
         up_strides=up.strides(loads),
         out_strides=out.strides(stores),
-        sizes=tiles.hide(
+        sizes=tiles.encode(
             *(problem.m, problem.n, problem.k, ceil_div(max(problem.k, 1), config.block_k)),
             *(count, problem.offsets_stride or 0, *problem.batch),
         ),
@@ -110,13 +112,13 @@ def _prepare_product(
         GROUP_M=config.group_m,
         WINDOW=window,
         ONE_WINDOW=problem.groups <= window,
-        OVERLAP=config.overlap and loads and not levels,
+        FLATTEN=config.overlap and loads and not levels,
         CHUNK=problem.chunk if levels else 0,
         LEVELS=levels,
         ZERO_SIGN=problem.a.dtype != torch.float16,
         num_warps=config.warps,
         num_stages=config.stages,
-        **{name: epilogue[name] for name in ("bias_strides", "BIAS", "ACTIVATION", "WIDE")},
+        **{name: arguments[name] for name in ("bias_strides", "BIAS", "ACTIVATION", "INT64")},
     )
     a_base = a.base(loads, config.block_m, config.block_k)
     b_base, up_base = (x.base(loads, config.block_k, block_n) for x in (b, up))

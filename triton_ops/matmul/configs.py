@@ -15,7 +15,7 @@ from pmpp.triton_ops.tma import has_tma
 
 @dataclass(frozen=True)
 class Config:
-    """How the product kernel is shaped. No field changes a result's bits."""
+    """The kernel's tiling. No field changes a result's bits. Tuning tables store the names."""
 
     block_m: int
     #: A power of two, or three times one, which runs as two dots side by side.
@@ -23,11 +23,11 @@ class Config:
     block_k: int
     warps: int
     stages: int
-    #: Programs launched per multiprocessor.
+    #: CTAs per SM in the persistent grid.
     residents: int = 1
     #: Columns that the epilogue handles at a time: fewer need less shared memory but more waits.
     store_n: int = 128
-    #: Rows of tiles walked together, so that the operands of one wave stay in L2.
+    #: The rows of tiles in a raster group, which keeps the operands of one wave in L2.
     group_m: int = 8
     #: Whether the next tile's loads start before this tile's epilogue.
     overlap: bool = True
@@ -40,8 +40,8 @@ class Config:
 
 #: Up to this K, a chain of fp32 FMAs is at least as accurate as tensor cores, which truncate.
 _FMA_MAX_K = 128
-#: Every `block_k` divides this, so that all configs cut K at the same places.
-_SPAN_STEP = 256
+#: Split-K slices are multiples of this. Every `block_k` divides it, so all configs cut K alike.
+_SLICE_STEP = 256
 
 _CONFIGS = {
     "half": (
@@ -62,8 +62,8 @@ _CONFIGS = {
     ),
     "fma": (Config(64, 64, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),),
 }
-#: The "pieces" method's configs, by `pieces_block_k`.
-_PIECES_CONFIGS = {
+#: For the bf16x3 split of fp32, by `bf16x3_block_k`.
+_BF16X3_CONFIGS = {
     64: (
         Config(128, 128, 64, warps=8, stages=2, store_n=32, overlap=False),
         Config(64, 64, 64, warps=4, stages=4, overlap=False),
@@ -74,28 +74,29 @@ _PIECES_CONFIGS = {
     ),
 }
 #: Bytes of shared memory per operand element.
-_ELEMENT_BYTES = {"half": 2, "tf32": 4, "pieces": 6, "fma": 4}
+_ELEMENT_BYTES = {"half": 2, "tf32": 4, "bf16x3": 6, "fma": 4}
 
-#: Multiply-adds a multiprocessor does in the time it loads one element; rules out small tiles.
-_LOAD_COST = 80
-#: A tile of two dots reads `a` from shared memory twice, which is set against fuller waves.
+#: The multiply-adds that an SM does while it loads one element. This rules out small tiles.
+LOAD_COST = 80
+#: A tile of two dots reads `a` from shared memory twice, and is slower by this factor.
 _TWO_DOT_COST = 1.1
-#: A tile's start and epilogue, as a length of K.
-_TILE_COST = 128
+#: The time of a tile's prologue and epilogue, as a length of K.
+TILE_COST = 128
 #: Split-K's second launch, and each partial sum it writes and reads, in multiply-adds.
-_FINISH_COST, _PARTIAL_COST = 2e6, 8
-#: Operands read element by element need an address per element, so large tiles would spill;
-#: and such loads are not pipelined, so several programs share a multiprocessor to hide them.
-_SCALAR_MAX_AREA, _SCALAR_BLOCK_K, _SCALAR_RESIDENTS = 64 * 64, 64, 4
+_REDUCE_COST, _PARTIAL_COST = 2e6, 8
+#: Scalar loads need an address for each element, so large tiles would spill. They are not pipelined
+#: either, so several CTAs share an SM to hide their latency.
+_SCALAR_MAX_AREA, _SCALAR_BLOCK_K, _SCALAR_CTAS_PER_SM = 64 * 64, 64, 4
 #: Only Hopper, whose tensor cores read both operands from shared memory, has the registers for a
 #: larger tile than this.
 _PORTABLE_MAX_AREA = 128 * 256
 #: Tiles of fewer rows use slower instructions, so they serve only products of fewer rows.
 _FULL_RATE_ROWS = 64
-#: The largest tile whose program has the registers to add up chunks itself; half that for pieces.
-_FOLDING_MAX_AREA = 128 * 128
-#: Hopper keeps 16-bit operands out of registers.
-_HOPPER_FOLDING_MAX_AREA = 128 * 192
+#: The largest tile with the registers for a second accumulator, which the in-CTA reduction of K's
+#: chunks needs. For bf16x3 it is half of this.
+_IN_CTA_MAX_AREA = 128 * 128
+#: Hopper reads 16-bit operands from shared memory, which leaves more registers for accumulators.
+_HOPPER_IN_CTA_MAX_AREA = 128 * 192
 
 
 def method_of(problem: MatmulProblem) -> str:
@@ -104,11 +105,11 @@ def method_of(problem: MatmulProblem) -> str:
         return "half"
     if problem.k <= _FMA_MAX_K:
         return "fma"
-    return "tf32" if problem.uses_tf32 else "pieces"
+    return "tf32" if problem.uses_tf32 else "bf16x3"
 
 
-def pieces_block_k(card: Card) -> int:
-    """The "pieces" method rounds once per K block, so on one card the block never varies.
+def bf16x3_block_k(card: Card) -> int:
+    """bf16x3 rounds once per K block, so the block must never vary on one card.
 
     The longer one is faster, but its stages fit only Hopper's shared memory.
     """
@@ -120,16 +121,16 @@ def levels_of(length: int, chunk: int) -> int:
     return 1 + levels_of(length, chunk * RADIX) if length > chunk else 0
 
 
-def can_fold(problem: MatmulProblem, card: Card, config: Config) -> bool:
-    """Whether one program may sum several chunks."""
+def can_reduce_in_cta(problem: MatmulProblem, card: Card, config: Config) -> bool:
+    """Whether one CTA has the registers to add up several chunks of K."""
     area = config.block_m * config.block_n
     if method_of(problem) == "half" and card.arch // 10 == 9:
-        return area <= _HOPPER_FOLDING_MAX_AREA
-    return area * (2 if method_of(problem) == "pieces" else 1) <= _FOLDING_MAX_AREA
+        return area <= _HOPPER_IN_CTA_MAX_AREA
+    return area * (2 if method_of(problem) == "bf16x3" else 1) <= _IN_CTA_MAX_AREA
 
 
 def shared_memory(problem: MatmulProblem, card: Card, config: Config) -> int:
-    """A bound on the bytes that the product kernel needs."""
+    """A bound on the bytes that the matmul kernel needs."""
     stage = (config.block_m + config.block_n) * config.block_k * _ELEMENT_BYTES[method_of(problem)]
     # Every tensor that the epilogue moves changes layout through shared memory, but only the
     # result's buffer stays live while another is in use.
@@ -139,13 +140,13 @@ def shared_memory(problem: MatmulProblem, card: Card, config: Config) -> int:
     )
     staged = result + max((x.dtype.itemsize for x in addends if x.row_stride), default=0)
     barriers_and_rows = 2048
-    piece = config.block_m * min(config.store_n, config.block_n)
+    subtile = config.block_m * min(config.store_n, config.block_n)
     if not has_tma(card):
         # One stage is held in registers, and the epilogue reuses the others' memory.
-        return max((config.stages - 1) * stage, piece * staged) + barriers_and_rows
-    # With tensor memory, Triton spreads the chained dots of pieces over further stages.
-    chained = 3 if card.arch // 10 in (10, 11) and method_of(problem) == "pieces" else 0
-    return (config.stages + chained) * stage + piece * staged + barriers_and_rows
+        return max((config.stages - 1) * stage, subtile * staged) + barriers_and_rows
+    # With tensor memory, Triton spreads the chained dots of bf16x3 over further stages.
+    chained = 3 if card.arch // 10 in (10, 11) and method_of(problem) == "bf16x3" else 0
+    return (config.stages + chained) * stage + subtile * staged + barriers_and_rows
 
 
 def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple[Config, ...]:
@@ -154,17 +155,19 @@ def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> t
     `vectorized` says whether both operands can be read 16 bytes at a time.
     """
     method = method_of(problem)
-    configs = _PIECES_CONFIGS[pieces_block_k(card)] if method == "pieces" else _CONFIGS[method]
-    return tuple(filter(None, (fitted(problem, card, each, vectorized) for each in configs)))
+    configs = _BF16X3_CONFIGS[bf16x3_block_k(card)] if method == "bf16x3" else _CONFIGS[method]
+    return tuple(filter(None, (fit_to_card(problem, card, each, vectorized) for each in configs)))
 
 
-def fitted(problem: MatmulProblem, card: Card, config: Config, vectorized: bool) -> Config | None:
+def fit_to_card(
+    problem: MatmulProblem, card: Card, config: Config, vectorized: bool
+) -> Config | None:
     """`config`, cut down to what the card holds, or None if it cannot hold that tile."""
     if not vectorized:
         if config.block_m * config.block_n > _SCALAR_MAX_AREA:
             return None
         block_k = min(config.block_k, _SCALAR_BLOCK_K)
-        config = replace(config, block_k=block_k, residents=_SCALAR_RESIDENTS)
+        config = replace(config, block_k=block_k, residents=_SCALAR_CTAS_PER_SM)
     if card.arch // 10 != 9:
         if config.block_m * config.block_n > _PORTABLE_MAX_AREA:
             return None
@@ -186,13 +189,16 @@ def tile_count(problem: MatmulProblem, config: Config) -> int:
 
 
 def choose(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple[Config, int]:
-    """The cheapest config, and the length of K that one program sums: all of it, or a span."""
+    """The cheapest config, and the length of its split-K slices, which may be all of K.
+
+    Sizes are rounded to their classes, so that a new size usually finds a cached choice.
+    """
 
     def typical(layout: Matrices) -> Matrices:
         steps = tuple(1 if stride else 0 for stride in layout.batch_strides)
         return Matrices(layout.dtype, 1 if layout.row_stride else 0, 1, steps, 0)
 
-    of_its_class = replace(
+    rounded = replace(
         problem,
         m=size_class(problem.m),
         n=size_class(problem.n),
@@ -204,7 +210,7 @@ def choose(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple
         bias=problem.bias and typical(problem.bias),
         residual=problem.residual and typical(problem.residual),
     )
-    return _cheapest(of_its_class, card, vectorized)
+    return _cheapest(rounded, card, vectorized)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -218,24 +224,26 @@ def _cheapest(problem: MatmulProblem, card: Card, vectorized: bool) -> tuple[Con
         if is_small and splits and problem.k <= config.block_k:
             # A program that loads once would only wait for its descriptors.
             config = replace(config, tma=False)
-        options += [(config, span) for span in _spans(problem, card, config, splits)]
+        options += [(config, slice_k) for slice_k in _slice_lengths(problem, card, config, splits)]
     return min(options, key=lambda option: modelled_time(problem, card, *option))
 
 
-def _spans(problem: MatmulProblem, card: Card, config: Config, splits: int) -> Iterator[int]:
-    """All of K, a chunk, and without batch invariance a span that makes `splits` of them."""
-    whole = round_up(max(problem.k, 1), _SPAN_STEP)
-    if problem.k <= problem.chunk or can_fold(problem, card, config):
+def _slice_lengths(
+    problem: MatmulProblem, card: Card, config: Config, splits: int
+) -> Iterator[int]:
+    """All of K; one chunk; and without batch invariance, K cut into `splits` slices."""
+    whole = round_up(max(problem.k, 1), _SLICE_STEP)
+    if problem.k <= problem.chunk or can_reduce_in_cta(problem, card, config):
         yield whole
     shorter = [problem.chunk]
     if splits > 1 and not problem.batch_invariant:
-        shorter.append(round_up(ceil_div(whole, splits), _SPAN_STEP))
-    for span in shorter:
-        if span < problem.k and span <= problem.chunk and _sums_fit(problem, span):
-            yield span
+        shorter.append(round_up(ceil_div(whole, splits), _SLICE_STEP))
+    for slice_k in shorter:
+        if slice_k < problem.k and slice_k <= problem.chunk and _partials_fit(problem, slice_k):
+            yield slice_k
 
 
-def _sums_fit(problem: MatmulProblem, span: int) -> bool:
+def _partials_fit(problem: MatmulProblem, slice_k: int) -> bool:
     """Whether the partial sums, with all levels above them, take less memory than the operands."""
 
     def matrices(layout: Matrices) -> int:
@@ -243,19 +251,19 @@ def _sums_fit(problem: MatmulProblem, span: int) -> bool:
         return math.prod(size for size, stride in steps if stride)
 
     rows = matrices(problem.a) * problem.m + matrices(problem.b) * problem.n
-    sums = ceil_div(problem.k, span) * math.prod(problem.batch) * problem.m * problem.n
-    return 5 * sums <= rows * problem.k * problem.a.dtype.itemsize
+    partials = ceil_div(problem.k, slice_k) * math.prod(problem.batch) * problem.m * problem.n
+    return 5 * partials <= rows * problem.k * problem.a.dtype.itemsize
 
 
-def modelled_time(problem: MatmulProblem, card: Card, config: Config, span: int) -> float:
-    """Time on the busiest multiprocessor, in multiply-adds."""
-    splits = max(ceil_div(problem.k, span), 1)
+def modelled_time(problem: MatmulProblem, card: Card, config: Config, slice_k: int) -> float:
+    """Time on the busiest SM, in multiply-adds."""
+    splits = max(ceil_div(problem.k, slice_k), 1)
     waves = ceil_div(tile_count(problem, config) * splits, card.num_sms)
     area, edge = config.block_m * config.block_n, config.block_m + config.block_n
-    # There are six products for every three pieces that are loaded.
-    load = _LOAD_COST / 2 if method_of(problem) == "pieces" else _LOAD_COST
-    cost = waves * max(area, load * edge) * (min(span, problem.k) + _TILE_COST)
+    # There are six products for every three bf16 components that are loaded.
+    load = LOAD_COST / 2 if method_of(problem) == "bf16x3" else LOAD_COST
+    cost = waves * max(area, load * edge) * (min(slice_k, problem.k) + TILE_COST)
     if splits > 1:
         partials = splits * problem.m * problem.n * math.prod(problem.batch)
-        return cost + _FINISH_COST + _PARTIAL_COST * partials
+        return cost + _REDUCE_COST + _PARTIAL_COST * partials
     return cost * (_TWO_DOT_COST if config.block_n % 3 == 0 else 1)

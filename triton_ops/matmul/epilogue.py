@@ -1,4 +1,4 @@
-"""`activation(sum + bias) + residual` on a tile, and the kernel that adds up partial sums.
+"""The epilogue, `activation(acc + bias) + residual`, and the split-K reduction kernel.
 
 Kernels that use this are compiled without FMA contraction, which could differ between tiles.
 """
@@ -8,12 +8,12 @@ import triton.language as tl
 
 from pmpp.problems import matmul as problem
 from pmpp.triton_ops.matmul.tiles import (
+    decode,
     device_function,
     load_tile,
     pdl_wait,
-    reveal,
     store_tile,
-    widen,
+    to_fp32,
 )
 
 RADIX = tl.constexpr(problem.RADIX)
@@ -34,64 +34,64 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @device_function
-def finish_tile(
-    total, out, bias, residual, out_strides, bias_strides, residual_strides, sizes, matrix, plane,
+def epilogue(
+    acc, out, bias, residual, out_strides, bias_strides, residual_strides, sizes, matrix, plane,
     row, column, OUT: tl.constexpr, BIAS: tl.constexpr, RESIDUAL: tl.constexpr,
-    ACTIVATION: tl.constexpr, STORE_N: tl.constexpr, WIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr, STORE_N: tl.constexpr, INT64: tl.constexpr,
 ):  # fmt: skip
     """Applies the epilogue and stores the tile, `STORE_N` columns at a time."""
-    ROWS: tl.constexpr = total.shape[0]
-    COLUMNS: tl.constexpr = total.shape[1]
+    ROWS: tl.constexpr = acc.shape[0]
+    COLUMNS: tl.constexpr = acc.shape[1]
     if COLUMNS > STORE_N:
-        halves = tl.split(total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1))
+        halves = tl.split(acc.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1))
         for i in tl.static_range(2):
-            finish_tile(
+            epilogue(
                 halves[i], out, bias, residual, out_strides, bias_strides, residual_strides, sizes,
                 matrix, plane, row, column + i * (COLUMNS // 2), OUT, BIAS, RESIDUAL, ACTIVATION,
-                STORE_N, WIDE,
+                STORE_N, INT64,
             )  # fmt: skip
     else:
-        corner, extent = (row, column), (reveal(sizes[0], WIDE), reveal(sizes[1], WIDE))
+        origin, extent = (row, column), (decode(sizes[0], INT64), decode(sizes[1], INT64))
         if bias is not None:
-            total += widen(load_tile(
-                bias, bias_strides, sizes, matrix, 0, corner, extent, ROWS, COLUMNS, BIAS, WIDE
+            acc += to_fp32(load_tile(
+                bias, bias_strides, sizes, matrix, 0, origin, extent, ROWS, COLUMNS, BIAS, INT64
             ))  # fmt: skip
-        total = activate(total, ACTIVATION)
+        acc = activate(acc, ACTIVATION)
         if residual is not None:
-            total += widen(load_tile(
-                residual, residual_strides, sizes, matrix, 0, corner, extent, ROWS, COLUMNS,
-                RESIDUAL, WIDE,
+            acc += to_fp32(load_tile(
+                residual, residual_strides, sizes, matrix, 0, origin, extent, ROWS, COLUMNS,
+                RESIDUAL, INT64,
             ))  # fmt: skip
-        store_tile(total, out, out_strides, sizes, matrix, plane, corner, extent, OUT, WIDE)
+        store_tile(acc, out, out_strides, sizes, matrix, plane, origin, extent, OUT, INT64)
 
 
 @triton.jit(do_not_specialize_on_alignment=["partials", "out", "bias", "residual"])
-def finish_kernel(
+def split_k_reduce_kernel(
     partials, out, bias, residual, partial_strides, out_strides, bias_strides, residual_strides,
     sizes, PARTIALS: tl.constexpr, OUT: tl.constexpr, BIAS: tl.constexpr, RESIDUAL: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INT64: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """One level of the tree of chunks: a plane of `out` gets the sum of `RADIX` of `partials`.
+    """One level of the reduction: a plane of `out` gets the sum of `RADIX` planes of `partials`.
 
     `sizes` is M, N, the planes of `partials` and the batch.
     """
-    pdl_wait(DEPENDENT)
-    extent = (reveal(sizes[0], WIDE), reveal(sizes[1], WIDE))
-    down, across = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
-    planes = reveal(sizes[2], WIDE)
+    pdl_wait(PDL)
+    extent = (decode(sizes[0], INT64), decode(sizes[1], INT64))
+    tiles_m, tiles_n = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
+    planes = decode(sizes[2], INT64)
     groups = tl.cdiv(planes, RADIX)
     tile, group = tl.program_id(0) // groups, tl.program_id(0) % groups
-    matrix = tile // across // down
-    row, column = tile // across % down * ROWS, tile % across * COLUMNS
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    matrix = tile // tiles_n // tiles_m
+    row, column = tile // tiles_n % tiles_m * ROWS, tile % tiles_n * COLUMNS
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     end = tl.minimum(planes, (group + 1) * RADIX)
     for split in tl.range(group * RADIX, end, loop_unroll_factor=8):
-        total += load_tile(
+        acc += load_tile(
             partials, partial_strides, sizes, matrix, split, (row, column), extent, ROWS, COLUMNS,
-            PARTIALS, WIDE,
+            PARTIALS, INT64,
         )  # fmt: skip
-    finish_tile(
-        total, out, bias, residual, out_strides, bias_strides, residual_strides, sizes, matrix,
-        group, row, column, OUT, BIAS, RESIDUAL, ACTIVATION, COLUMNS, WIDE,
+    epilogue(
+        acc, out, bias, residual, out_strides, bias_strides, residual_strides, sizes, matrix,
+        group, row, column, OUT, BIAS, RESIDUAL, ACTIVATION, COLUMNS, INT64,
     )  # fmt: skip

@@ -13,16 +13,16 @@ from pmpp.problems.matmul import RADIX, MatmulProblem, Matrices
 from pmpp.triton_ops.matmul import tiles
 from pmpp.triton_ops.matmul.configs import (
     Config,
+    bf16x3_block_k,
     choose,
     levels_of,
     method_of,
-    pieces_block_k,
     tile_count,
 )
-from pmpp.triton_ops.matmul.epilogue import finish_kernel
+from pmpp.triton_ops.matmul.epilogue import split_k_reduce_kernel
+from pmpp.triton_ops.matmul.kernel import matmul_kernel
 from pmpp.triton_ops.matmul.operands import Operand
 from pmpp.triton_ops.matmul.pack import pack_kernel
-from pmpp.triton_ops.matmul.product import product_kernel
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 #: Packing costs a launch and a pass over the operand, so it needs this many multiply-adds in all,
@@ -39,7 +39,7 @@ class Launch:
 
     def __init__(self, kernel: Any, programs: int, card: Card, **arguments: Any) -> None:
         dependent = card.arch >= 90 and not tiles.INTERPRETED.value
-        arguments["DEPENDENT"] = dependent
+        arguments["PDL"] = dependent
         self._rest = [arguments.pop(name) for name in kernel.arg_names if name in arguments]
         self._options = {**arguments, "launch_pdl": dependent, "enable_fp_fusion": False}
         self._kernel, self._grid = kernel, (programs, 1, 1)
@@ -54,7 +54,7 @@ class Launch:
             self._compiled = compiled[self._grid]
 
 
-class Route(NamedTuple):
+class Setup(NamedTuple):
     """What is settled for a problem before any config is, and the default config."""
 
     #: As the product reads them, which is after any packing.
@@ -63,18 +63,20 @@ class Route(NamedTuple):
     out: Operand
     default: Config
     #: The length of K that one program sums.
-    span: int
+    slice_k: int
 
 
-def route(problem: MatmulProblem, card: Card) -> Route:
+def setup_for(problem: MatmulProblem, card: Card) -> Setup:
     a, b = sources_of(problem)
-    a = as_read(problem, card, a, reuse=problem.n, k_runs_down=False)
-    b = as_read(problem, card, b, reuse=problem.m, k_runs_down=True)
+    a = packed_if_needed(problem, card, a, reuse=problem.n, k_runs_down=False)
+    b = packed_if_needed(problem, card, b, reuse=problem.m, k_runs_down=True)
     has_vectors = a.has_vectors and b.has_vectors
-    default, span = choose(problem, card, vectorized=has_vectors or takes_tma(card, a, b))
+    default, slice_k = choose(problem, card, vectorized=has_vectors or takes_tma(card, a, b))
     if method_of(problem) == "half" and not has_vectors:
         default = replace(default, tma=True)  # Pointers beat TMA only if they load vectors.
-    return Route(a, b, Operand.of(problem.out, problem.m, problem.n, problem.batch), default, span)
+    return Setup(
+        a, b, Operand.of(problem.out, problem.m, problem.n, problem.batch), default, slice_k
+    )
 
 
 def prepare(
@@ -86,20 +88,20 @@ def prepare(
             f"pmpp.matmul: a has dtype {problem.a.dtype}; the Triton back end supports "
             f"{', '.join(map(str, _DTYPES))}"
         )
-    block_k = pieces_block_k(card)
-    if config and method_of(problem) == "pieces" and config.block_k != block_k:
+    block_k = bf16x3_block_k(card)
+    if config and method_of(problem) == "bf16x3" and config.block_k != block_k:
         raise ValueError(f"pmpp.matmul: fp32 needs block_k={block_k}, not {config.block_k}")
 
-    sources, (a, b, out, default, span) = sources_of(problem), route(problem, card)
+    sources, (a, b, out, default, slice_k) = sources_of(problem), setup_for(problem, card)
     pack_a = prepare_packing(problem, card, sources[0], a)
     pack_b = prepare_packing(problem, card, sources[1], b)
     config = config or default
-    splits = ceil_div(problem.k, span)
+    splits = ceil_div(problem.k, slice_k)
     if splits <= 1:
-        multiply = _prepare_product(problem, card, config, a, b, out, span=max(problem.k, 1))
+        multiply = _prepare_product(problem, card, config, a, b, out, slice_k=max(problem.k, 1))
     else:
         partials = out.scratch(torch.float32, splits, transposed=False)
-        product = _prepare_product(_plain(problem), card, config, a, b, partials, span)
+        product = _prepare_product(_plain(problem), card, config, a, b, partials, slice_k)
         multiply = _through(partials, product, _prepare_finish(problem, card, partials, out))
 
     def launch(
@@ -124,14 +126,14 @@ def sources_of(problem: MatmulProblem) -> tuple[Operand, Operand]:
     return Operand.of(problem.a, m, k, batch), Operand.of(problem.b, k, n, batch)
 
 
-def as_read(
+def packed_if_needed(
     problem: MatmulProblem, card: Card, source: Operand, reuse: int, k_runs_down: bool
 ) -> Operand:
     """`source`, or the packed copy that the product reads in its place."""
     method = method_of(problem)
     work = problem.m * problem.n * problem.k * math.prod(problem.batch)
     is_slow = not (source.has_vectors or takes_tma(card, source))
-    if method == "pieces":
+    if method == "bf16x3":
         return source.scratch(torch.bfloat16, 3, source.transposed)
     if method == "tf32":
         # Tensor cores read 32-bit operands only along K.
@@ -160,13 +162,13 @@ def prepare_packing(
         card,
         source_strides=source.strides(),
         target_strides=target.strides(),
-        sizes=tiles.hide(source.rows, source.columns, *batch),
+        sizes=tiles.encode(source.rows, source.columns, *batch),
         SOURCE=source.access(),
         TARGET=target.access(),
         METHOD=method_of(problem),
         ROWS=rows,
         COLUMNS=columns,
-        WIDE=source.is_wide or target.is_wide,
+        INT64=source.needs_int64 or target.needs_int64,
     )
     elements, dtype = target.elements, target.layout.dtype
 
@@ -179,7 +181,7 @@ def prepare_packing(
 
 
 def epilogue_arguments(problem: MatmulProblem, *others: Operand) -> dict[str, Any]:
-    """What `finish_tile` needs beside `out`. `others` are the kernel's remaining tensors."""
+    """What `epilogue` needs beside `out`. `others` are the kernel's remaining tensors."""
     arguments: dict[str, Any] = {"ACTIVATION": problem.activation}
     operands = list(others)
     addends: dict[str, Matrices | None] = {"bias": problem.bias, "residual": problem.residual}
@@ -190,7 +192,7 @@ def epilogue_arguments(problem: MatmulProblem, *others: Operand) -> dict[str, An
             strides = addend.strides()
             access = addend.access() | (0 if layout.row_stride else tiles.ONE_ROW.value)
         arguments |= {f"{name}_strides": strides, name.upper(): access}
-    return arguments | {"WIDE": any(operand.is_wide for operand in operands)}
+    return arguments | {"INT64": any(operand.needs_int64 for operand in operands)}
 
 
 def _prepare_product(
@@ -200,26 +202,26 @@ def _prepare_product(
     a: Operand,
     b: Operand,
     out: Operand,
-    span: int,
+    slice_k: int,
 ) -> Callable[..., None]:
-    """Each plane of `out` gets the product over `span` of K."""
+    """Each plane of `out` gets the product over `slice_k` of K."""
     loads = config.tma and takes_tma(card, a, b)
     stores = loads and out.fits_tma(card) and out.has_vectors
     side_n = config.block_n // 3 if config.block_n % 3 == 0 else 0
     main_n = config.block_n - side_n
     store_n = min(config.store_n, side_n or main_n, main_n if out.has_vectors else SCALAR_STORE_N)
-    works = tile_count(problem, config) * out.planes
-    programs = min(works, card.num_sms * config.residents)
-    blocks, levels = ceil_div(span, config.block_k), levels_of(span, problem.chunk)
+    num_tiles = tile_count(problem, config) * out.planes
+    programs = min(num_tiles, card.num_sms * config.residents)
+    blocks, levels = ceil_div(slice_k, config.block_k), levels_of(slice_k, problem.chunk)
     kernel = Launch(
-        product_kernel,
+        matmul_kernel,
         programs,
         card,
         a_strides=a.strides(loads),
         b_strides=b.strides(loads),
         out_strides=out.strides(stores),
-        sizes=tiles.hide(
-            problem.m, problem.n, problem.k, out.planes, blocks, works, *problem.batch
+        sizes=tiles.encode(
+            problem.m, problem.n, problem.k, out.planes, blocks, num_tiles, *problem.batch
         ),
         A=a.access(loads, config.loads),
         B=b.access(loads, config.loads),
@@ -232,7 +234,7 @@ def _prepare_product(
         STORE_N=store_n,
         GROUP_M=config.group_m,
         # Overlapping keeps two tiles' addresses live, which only descriptors make cheap.
-        OVERLAP=config.overlap and loads and out.planes == 1 and not levels,
+        FLATTEN=config.overlap and loads and out.planes == 1 and not levels,
         SPLIT_K=out.planes > 1,
         CHUNK=problem.chunk if levels else 0,
         LEVELS=levels,
@@ -285,12 +287,12 @@ def _prepare_level(problem: MatmulProblem, card: Card, partials: Operand, out: O
     rows, columns = _FINISH_TILE
     per_plane = ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
     return Launch(
-        finish_kernel,
+        split_k_reduce_kernel,
         per_plane * out.planes * math.prod(problem.batch),
         card,
         partial_strides=partials.strides(),
         out_strides=out.strides(),
-        sizes=tiles.hide(problem.m, problem.n, partials.planes, *problem.batch),
+        sizes=tiles.encode(problem.m, problem.n, partials.planes, *problem.batch),
         PARTIALS=partials.access(),
         OUT=out.access(),
         ROWS=rows,

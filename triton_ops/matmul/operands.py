@@ -1,4 +1,4 @@
-"""The host's side of `tiles`: how a kernel can reach a tensor, and the arguments for that."""
+"""The host side of `tiles.py`: how a kernel can access a tensor, and the arguments for that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ class Operand:
         return sum((n - 1) * step for n, step in zip(sizes, self._outer_strides, strict=True))
 
     @property
-    def _lanes(self) -> int:
+    def _vector(self) -> int:
         return VECTOR_BYTES // self.layout.dtype.itemsize
 
     @property
@@ -86,7 +86,7 @@ class Operand:
         return self._last_matrix + (height * slow if self.padded else height * slow + width * fast)
 
     @property
-    def is_wide(self) -> bool:
+    def needs_int64(self) -> bool:
         return max(self.elements, self.rows, self.columns) >= INT32_LIMIT
 
     @property
@@ -110,7 +110,7 @@ class Operand:
         return may_use_tma(card, *self._descriptor(), self.layout.dtype.itemsize)
 
     def access(self, tma: bool = False, hint: str = "") -> int:
-        """The flags of `tiles`. TMA takes no `hint`."""
+        """The access flags that `tiles.py` defines. TMA takes no `hint`."""
         if tma or self.has_vectors:
             how = tiles.TMA.value if tma else tiles.VECTORS.value
         else:
@@ -120,12 +120,12 @@ class Operand:
         return how | (tiles.TRANSPOSED.value if self.transposed else 0)
 
     def strides(self, tma: bool = False) -> tuple[int, ...]:
-        """The strides of `tiles`."""
+        """The strides as a kernel takes them."""
         unit = (gcd(*self._outer_strides) or 1) if tma else 1
-        return tiles.hide(*self._strides, *(stride // unit for stride in self._outer_strides))
+        return tiles.encode(*self._strides, *(stride // unit for stride in self._outer_strides))
 
     def base(self, tma: bool, block_rows: int, block_columns: int) -> Callable[..., object]:
-        """The function from a tensor to the base of `tiles`."""
+        """The function from a tensor to a kernel's argument: the tensor, or its TMA descriptor."""
         if not tma:
             return lambda tensor: tensor
         shape, strides = self._descriptor()
@@ -135,7 +135,7 @@ class Operand:
     def _descriptor(self) -> tuple[list[int], list[int]]:
         """The shape and strides that TMA is given."""
         shape = list(self._shape)
-        strides = [self._strides[0] or round_up(shape[1], self._lanes), 1]
+        strides = [self._strides[0] or round_up(shape[1], self._vector), 1]
         # One axis with the common divisor as its stride reaches every matrix of any batch.
         if unit := gcd(*self._outer_strides):
             return [self._last_matrix // unit + 1, *shape], [unit, *strides]

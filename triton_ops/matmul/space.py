@@ -1,8 +1,8 @@
 """The configs that tuning may pick for matmul.
 
-No config reaches what orders a sum. The arithmetic and the split of K follow from the problem
-alone, every `block_k` cuts K where the others do, and the "pieces" method, which rounds once per
-block, has only one. fp32 keeps to tiles of 64 rows or more, and so to one kind of instruction.
+No config changes the order of a sum. The arithmetic and the split-K slices follow from the problem
+alone, and every `block_k` cuts K where the others do. bf16x3 rounds once per K block, so it has
+only one. fp32 keeps to tiles of 64 rows or more, and so to one kind of instruction.
 """
 
 from collections.abc import Iterator
@@ -12,16 +12,16 @@ from pmpp.core.card import Card
 from pmpp.problems.matmul import MatmulProblem
 from pmpp.triton_ops.matmul.configs import (
     Config,
-    can_fold,
+    bf16x3_block_k,
+    can_reduce_in_cta,
     candidates,
-    fitted,
+    fit_to_card,
     method_of,
     modelled_time,
-    pieces_block_k,
     shared_memory,
     tile_count,
 )
-from pmpp.triton_ops.matmul.launch import Route, route, takes_tma
+from pmpp.triton_ops.matmul.launch import Setup, setup_for, takes_tma
 from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, size_class, varied
 
 VALUES = {
@@ -39,7 +39,7 @@ VALUES = {
     "stores": STORE_HINTS,
 }
 
-#: Tiles beyond those that the default picks from, which are an H100's best.
+#: More tiles for other cards. The default picks only from an H100's best.
 _MORE_TILES = {
     "half": (
         Config(256, 128, 64, warps=8, stages=4),
@@ -48,7 +48,7 @@ _MORE_TILES = {
         Config(32, 64, 128, warps=4, stages=5, overlap=False),
     ),
     "tf32": (Config(128, 128, 32, warps=8, stages=4), Config(128, 64, 32, warps=4, stages=4)),
-    "pieces": (),
+    "bf16x3": (),
     "fma": (
         Config(64, 32, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),
         Config(64, 64, 16, warps=8, stages=2, residents=4, overlap=False, tma=False),
@@ -56,30 +56,30 @@ _MORE_TILES = {
 }
 #: A tile that the cost model puts this far behind the default is not worth compiling.
 _HOPELESS = 2.1
-#: The least `block_k` on tensor cores: a row of a stage is then a whole swizzle.
+#: The least `block_k` on tensor cores. A shorter row would not fill a swizzle atom.
 _SHORTEST_BLOCK_K = 32
 
 
 def default(problem: MatmulProblem, card: Card) -> Config:
-    return route(problem, card).default
+    return setup_for(problem, card).default
 
 
 def bucket(problem: MatmulProblem, card: Card) -> str | None:
     """Sizes count by the default's tiles, whose number decides how well a tile fills the card."""
     if problem.k == 0:
         return None
-    a, b, out, start, span = route(problem, card)
+    a, b, out, start, slice_k = setup_for(problem, card)
     is_fused = (
         problem.activation or problem.residual or (problem.bias and problem.bias.row_stride != 0)
     )
     words = (
-        method_of(problem).replace("pieces", "split"),  # Its name in stored tables.
+        method_of(problem).replace("bf16x3", "split"),  # Its name in stored tables.
         "".join("t" if each.transposed else "n" for each in (a, b)),
         "" if a.has_vectors and b.has_vectors else "ragged" if takes_tma(card, a, b) else "scalar",
         f"{8 * problem.out.dtype.itemsize}-bit",
         "" if out.has_vectors else "scalar-out",
         "fused" if is_fused else "",
-        "split-k" if span < problem.k else "folded" if problem.k > problem.chunk else "",
+        "split-k" if slice_k < problem.k else "folded" if problem.k > problem.chunk else "",
         f"{start.block_m}x{start.block_n}",
         "tiles" + size_class(tile_count(problem, start), (32, 64, 128, 256, 512)),
         "k" + size_class(problem.k, (256, 1024, 4096)),
@@ -88,17 +88,19 @@ def bucket(problem: MatmulProblem, card: Card) -> str | None:
 
 
 def admits(problem: MatmulProblem, card: Card, config: Config) -> bool:
-    found, method = route(problem, card), method_of(problem)
-    vectorized = _is_vectorized(card, found, config.tma)
+    setup, method = setup_for(problem, card), method_of(problem)
+    vectorized = _is_vectorized(card, setup, config.tma)
     shape = config.block_m, config.block_n, config.warps
     tiles = _tiles(problem, card, vectorized)
     tile = next((x for x in tiles if (x.block_m, x.block_n, x.warps) == shape), None)
     if tile is None or shared_memory(problem, card, config) > card.shared_memory:
         return False
-    if min(found.span, problem.k) > problem.chunk and not can_fold(problem, card, config):
+    if min(setup.slice_k, problem.k) > problem.chunk and not can_reduce_in_cta(
+        problem, card, config
+    ):
         return False
-    if method == "pieces":
-        return config.block_k == pieces_block_k(card) and not config.overlap
+    if method == "bf16x3":
+        return config.block_k == bf16x3_block_k(card) and not config.overlap
     if method == "fma":
         return config.block_k == tile.block_k and not (config.overlap or config.tma)
     longest = 2 * tile.block_k if vectorized else tile.block_k
@@ -107,16 +109,16 @@ def admits(problem: MatmulProblem, card: Card, config: Config) -> bool:
 
 
 def shapes(problem: MatmulProblem, card: Card) -> Iterator[Config]:
-    found = route(problem, card)
-    limit = _HOPELESS * modelled_time(problem, card, found.default, found.span)
-    for tile in _tiles(problem, card, _is_vectorized(card, found, tma=True)):
-        if modelled_time(problem, card, tile, found.span) <= limit:
+    setup = setup_for(problem, card)
+    limit = _HOPELESS * modelled_time(problem, card, setup.default, setup.slice_k)
+    for tile in _tiles(problem, card, _is_vectorized(card, setup, tma=True)):
+        if modelled_time(problem, card, tile, setup.slice_k) <= limit:
             yield tile
 
 
 def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Config]:
-    found = route(problem, card)
-    has_tma = takes_tma(card, found.a, found.b)
+    setup = setup_for(problem, card)
+    has_tma = takes_tma(card, setup.a, setup.b)
     uses_tma = has_tma and config.tma
     yield from varied(config, stages=(config.stages - 1, config.stages + 1))
     # About the same shared memory, in longer or shorter steps.
@@ -124,11 +126,11 @@ def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Conf
     yield replace(config, block_k=config.block_k // 2, stages=min(config.stages + 2, 6))
     if has_tma:
         yield replace(config, tma=not config.tma)
-    if not (uses_tma and found.out.has_vectors):
+    if not (uses_tma and setup.out.has_vectors):
         yield from varied(config, stores=STORE_HINTS)
-    if not _is_vectorized(card, found, config.tma):
+    if not _is_vectorized(card, setup, config.tma):
         yield from varied(config, loads=LOAD_HINTS)  # Vectors go by `cp.async`, which takes none.
-    if found.out.has_vectors and min(config.store_n, config.block_n) > 32:
+    if setup.out.has_vectors and min(config.store_n, config.block_n) > 32:
         yield replace(config, store_n=min(config.store_n, config.block_n) // 2)
     if uses_tma:
         yield replace(config, overlap=not config.overlap)
@@ -136,11 +138,13 @@ def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Conf
         yield from varied(config, residents=VALUES["residents"], group_m=VALUES["group_m"])
 
 
-def _is_vectorized(card: Card, found: Route, tma: bool) -> bool:
-    a, b = found.a, found.b
+def _is_vectorized(card: Card, setup: Setup, tma: bool) -> bool:
+    a, b = setup.a, setup.b
     return (a.has_vectors and b.has_vectors) or (tma and takes_tma(card, a, b))
 
 
 def _tiles(problem: MatmulProblem, card: Card, vectorized: bool) -> list[Config]:
-    more = (fitted(problem, card, tile, vectorized) for tile in _MORE_TILES[method_of(problem)])
+    more = (
+        fit_to_card(problem, card, tile, vectorized) for tile in _MORE_TILES[method_of(problem)]
+    )
     return [*candidates(problem, card, vectorized), *filter(None, more)]

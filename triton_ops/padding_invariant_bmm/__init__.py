@@ -1,1 +1,1 @@
-"""The Triton back end of the anchored product."""
+"""The Triton back end of `padding_invariant_bmm`."""

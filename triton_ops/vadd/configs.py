@@ -18,8 +18,8 @@ class Config:
     warps: int
     #: With a transposed input: the height of a tile to aim for, in bytes of a column.
     column_bytes: int = 128
-    #: Whether to start, and prefetch dense inputs, while the kernel before this one finishes. That
-    #: gains after a kernel of ours, and costs after one of torch's.
+    #: Whether to use programmatic dependent launch, and prefetch dense inputs while the previous
+    #: kernel finishes. That gains after a kernel of pmpp's, and loses after one of torch's.
     prefetch: bool = False
     #: Without vectors, a warp's accesses are consecutive elements, which suits misaligned inputs.
     vectors: bool = True
@@ -29,9 +29,9 @@ class Config:
 
 
 _SMALLEST = Config(2048, 4)
-# In percent. A block this full is not worth shrinking, and a tile emptier than that loses to
-# reading the transposed input element by element.
-_WELL_FILLED, _LEAST_FILLED = 70, 40
+# How full a block is, in percent. From the first on, a smaller block gains nothing. Below the
+# second, scalar loads of a transposed input are faster than any tile.
+_WELL_FILLED, _MIN_FILLED = 70, 40
 
 
 def second_axis(problem: VaddProblem) -> int | None:
@@ -40,47 +40,47 @@ def second_axis(problem: VaddProblem) -> int | None:
 
 
 def block_shape(problem: VaddProblem, config: Config) -> tuple[int, int]:
-    down = second_axis(problem)
+    y_axis = second_axis(problem)
     aim = config.column_bytes // problem.max_itemsize if problem.transposed_axis() else 1
-    sizes = problem.axes[0].size, problem.axes[down].size if down else 1
+    sizes = problem.axes[0].size, problem.axes[y_axis].size if y_axis else 1
     return tile_shape(config.block_bytes // problem.max_itemsize, aim, *sizes)
 
 
 def choose(problem: VaddProblem, card: Card) -> Config:
-    if not is_folded(problem):
+    if not has_tiny_planes(problem):
         return max(_candidates(problem, card), key=partial(_filled, problem))
     row, vector = problem.axes[0], VECTOR_BYTES // problem.max_itemsize
-    whole = all(problem.is_aligned(i, 0, vector) for i in range(3) if row.strides[i])
-    return Config(4096, 4) if whole and row.size % vector == 0 else Config(2048, 4, vectors=False)
+    aligned = all(problem.is_aligned(i, 0, vector) for i in range(3) if row.strides[i])
+    return Config(4096, 4) if aligned and row.size % vector == 0 else Config(2048, 4, vectors=False)
 
 
-def is_folded(problem: VaddProblem) -> bool:
+def has_tiny_planes(problem: VaddProblem) -> bool:
     """Whether planes are too small to fill a block, so that one block must take several."""
-    least = _LEAST_FILLED if problem.transposed_axis() else _WELL_FILLED
+    least = _MIN_FILLED if problem.transposed_axis() else _WELL_FILLED
     return len(problem.axes) > 2 and _filled(problem, _SMALLEST) < least
 
 
 def _filled(problem: VaddProblem, config: Config) -> int:
-    if (down := second_axis(problem)) is None or len(problem.axes) == 2:
+    if (y_axis := second_axis(problem)) is None or len(problem.axes) == 2:
         return _WELL_FILLED
-    sizes = problem.axes[0].size, problem.axes[down].size
+    sizes = problem.axes[0].size, problem.axes[y_axis].size
     return min(percent_filled(block_shape(problem, config), *sizes), _WELL_FILLED)
 
 
 def _candidates(problem: VaddProblem, card: Card) -> list[Config]:
     """The best config for blocks that are full, then smaller ones."""
     # Larger blocks keep more loads in flight; smaller ones spread a small problem over the card.
-    share = problem.elements * problem.max_itemsize // card.num_sms
-    if down := problem.transposed_axis():
+    bytes_per_sm = problem.elements * problem.max_itemsize // card.num_sms
+    if y_axis := problem.transposed_axis():
         # Without vectors each element needs an address, so the largest tile costs occupancy.
         vector = VECTOR_BYTES // problem.max_itemsize
-        whole = all(problem.axes[i].size % vector == 0 for i in (0, down)) and all(
-            problem.is_aligned(i, 0, vector) or problem.is_aligned(i, down, vector)
+        aligned = all(problem.axes[i].size % vector == 0 for i in (0, y_axis)) and all(
+            problem.is_aligned(i, 0, vector) or problem.is_aligned(i, y_axis, vector)
             for i in range(3)
         )
         return [
-            *[Config(32768, 16, column_bytes=256)] * (whole and share > 128 << 10),
-            *[Config(16384, 8)] * (share > 32 << 10),
+            *[Config(32768, 16, column_bytes=256)] * (aligned and bytes_per_sm > 128 << 10),
+            *[Config(16384, 8)] * (bytes_per_sm > 32 << 10),
             *(Config(8192, 8), Config(4096, 4), _SMALLEST),
         ]
     out = problem.operands[0]
@@ -88,6 +88,6 @@ def _candidates(problem: VaddProblem, card: Card) -> list[Config]:
     steps = problem.axes[0].strides
     if any(steps[i] and not problem.is_aligned(i, 0, 2, lead) for i in range(3)):
         return [replace(_SMALLEST, vectors=False)]
-    if share <= _SMALLEST.block_bytes:
+    if bytes_per_sm <= _SMALLEST.block_bytes:
         return [replace(_SMALLEST, prefetch=True)]
-    return [Config(4096, 8), _SMALLEST] if share > 128 << 10 else [_SMALLEST]
+    return [Config(4096, 8), _SMALLEST] if bytes_per_sm > 128 << 10 else [_SMALLEST]

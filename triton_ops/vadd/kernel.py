@@ -37,7 +37,7 @@ def _cast(value, DTYPE: tl.constexpr, ROUNDS_ONCE: tl.constexpr):
 
 
 @triton.jit
-def _widen(value):
+def _to_math_dtype(value):
     """To the dtype that the arithmetic is done in."""
     if value.dtype.is_fp16() or value.dtype.is_bf16():
         value = value.to(tl.float32)
@@ -47,8 +47,8 @@ def _widen(value):
 @triton.jit
 def _negate(value):
     # Triton's minus is `0 - value`, which loses the sign of a zero.
-    factor = tl.full((), -1, tl.int64).to(_widen(value).dtype)
-    return (_widen(value) * factor).to(value.dtype)
+    factor = tl.full((), -1, tl.int64).to(_to_math_dtype(value).dtype)
+    return (_to_math_dtype(value) * factor).to(value.dtype)
 
 
 @triton.jit
@@ -76,24 +76,28 @@ def _addresses(data, x, y, strides, LAYOUT: tl.constexpr, ALIGNMENT: tl.constexp
 
 
 @triton.jit
-def _load(data, x, y, x_mask, y_mask, strides, host_bits, FORM: tl.constexpr, DTYPE: tl.constexpr):
-    if FORM[0] == ON_HOST:
+def _load(
+    data, x, y, x_mask, y_mask, strides, host_bits, ACCESS: tl.constexpr, DTYPE: tl.constexpr
+):
+    if ACCESS[0] == ON_HOST:
         return _scalar(host_bits, DTYPE)
     else:
-        addresses = _addresses(data, x, y, strides, FORM[0], FORM[1])
-        mask = y_mask if FORM[0] == BROADCAST else x_mask & y_mask
+        addresses = _addresses(data, x, y, strides, ACCESS[0], ACCESS[1])
+        mask = y_mask if ACCESS[0] == BROADCAST else x_mask & y_mask
         value = tl.load(
-            addresses, mask, cache_modifier=modifier(FORM[3]), eviction_policy=policy(FORM[3])
+            addresses, mask, cache_modifier=modifier(ACCESS[3]), eviction_policy=policy(ACCESS[3])
         )
-        if FORM[2]:
+        if ACCESS[2]:
             value = _negate(value)
-        return _widen(_cast(value, DTYPE, FORM[4]))
+        return _to_math_dtype(_cast(value, DTYPE, ACCESS[4]))
 
 
 @triton.jit
-def _add_block(data, x, y, x_mask, y_mask, strides, bits, FORMS: tl.constexpr, DTYPE: tl.constexpr):
-    a = _load(data[1], x, y, x_mask, y_mask, strides[1], bits[1], tl.constexpr(FORMS[1]), DTYPE)
-    b = _load(data[2], x, y, x_mask, y_mask, strides[2], bits[1], tl.constexpr(FORMS[2]), DTYPE)
+def _add_block(
+    data, x, y, x_mask, y_mask, strides, bits, ACCESSES: tl.constexpr, DTYPE: tl.constexpr
+):
+    a = _load(data[1], x, y, x_mask, y_mask, strides[1], bits[1], tl.constexpr(ACCESSES[1]), DTYPE)
+    b = _load(data[2], x, y, x_mask, y_mask, strides[2], bits[1], tl.constexpr(ACCESSES[2]), DTYPE)
     alpha = _scalar(bits[0], DTYPE)
     if DTYPE.is_floating():
         a, b = tl.broadcast(a, b)
@@ -102,12 +106,12 @@ def _add_block(data, x, y, x_mask, y_mask, strides, bits, FORMS: tl.constexpr, D
         total = a | (alpha & b)
     else:
         total = a + alpha * b
-    total = _cast(total.to(DTYPE), data[0].dtype.element_ty, FORMS[0][4])
-    if FORMS[0][2]:
+    total = _cast(total.to(DTYPE), data[0].dtype.element_ty, ACCESSES[0][4])
+    if ACCESSES[0][2]:
         total = _negate(total)
-    addresses = _addresses(data[0], x, y, strides[0], FORMS[0][0], FORMS[0][1])
+    addresses = _addresses(data[0], x, y, strides[0], ACCESSES[0][0], ACCESSES[0][1])
     mask = x_mask & y_mask
-    HINT: tl.constexpr = FORMS[0][3]
+    HINT: tl.constexpr = ACCESSES[0][3]
     tl.store(addresses, total, mask, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))
 
 
@@ -137,7 +141,7 @@ def _prefetch(data, first, size, COUNT: tl.constexpr):
     )
 
 
-# What the compiler needs to know of these is in the constants; the rest would only recompile.
+# Specialising on these would only recompile: the constants tell the compiler what it needs.
 _NUMBERS = "alpha_bits host_bits x_grains y_grains lead out_x out_y a_x a_y b_x b_y"
 
 
@@ -158,44 +162,44 @@ def vadd_kernel(
     b_x,
     b_y,
     outer,
-    FORMS: tl.constexpr,
+    ACCESSES: tl.constexpr,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     GRAIN: tl.constexpr,
     FLAT: tl.constexpr,
-    FOLDED: tl.constexpr,
-    RAGGED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    TINY_PLANES: tl.constexpr,
+    UNALIGNED: tl.constexpr,
+    PDL: tl.constexpr,
     PREFETCH: tl.constexpr,
 ):
     """x is out's fastest axis, and y another. Their sizes are multiples of `GRAIN`.
 
     `out_x` to `b_y` are strides, and `outer` has a size and three strides for each further axis.
-    `FORMS` has a (layout, alignment, negated, hint, rounds once) for each operand. `FLAT` means
-    only x. `RAGGED` rows start `lead` elements into their first block, or end inside a vector.
-    If `FOLDED`, x is one block wide and y counts through all of `outer`, so that a block holds
-    many small planes.
+    `ACCESSES` has a (layout, alignment, negated, hint, rounds once) for each operand. `FLAT` means
+    that there is only x. `UNALIGNED` rows start `lead` elements into their first block, or end
+    inside a vector. With `TINY_PLANES`, x is one block wide and y counts through all of `outer`, so
+    that a block holds many planes.
     """
-    if OVERLAP:
+    if PDL:
         tl.extra.cuda.gdc_launch_dependents()
     width, height = x_grains * GRAIN[0], y_grains * GRAIN[1]
-    if not RAGGED:
+    if not UNALIGNED:
         lead = 0
 
     index = tl.program_id(0)
     if FLAT:
         left, top = index * BLOCK[0] - lead, 0
         height = 1
-    elif FOLDED:
+    elif TINY_PLANES:
         left, top = 0, index * BLOCK[1]
-        # If Triton saw runs in it, a thread would take several neighbours by single accesses.
+        # If Triton knew these to be consecutive, a thread would take neighbours, and not coalesce.
         index = tl.max_contiguous(top + tl.arange(0, BLOCK[1])[:, None], (1, 1))
         out_y, a_y, b_y = 0, 0, 0
     else:
-        across, down = tl.cdiv(width + lead, BLOCK[0]), tl.cdiv(height, BLOCK[1])
-        left, top = index % across * BLOCK[0] - lead, index // across
+        blocks_x, blocks_y = tl.cdiv(width + lead, BLOCK[0]), tl.cdiv(height, BLOCK[1])
+        left, top = index % blocks_x * BLOCK[0] - lead, index // blocks_x
         if len(outer) > 0:
-            top, index = top % down, top // down
+            top, index = top % blocks_y, top // blocks_y
         top *= BLOCK[1]
     if len(outer) > 0:
         out_offset, a_offset, b_offset = _offsets(index, outer)
@@ -204,19 +208,19 @@ def vadd_kernel(
     if PREFETCH:
         _prefetch(a, left, width, BLOCK[0])
         _prefetch(b, left, width, BLOCK[0])
-    if OVERLAP:
+    if PDL:
         tl.extra.cuda.gdc_wait()
 
     x = left + tl.arange(0, BLOCK[0])[None, :]
     y = top + tl.arange(0, BLOCK[1])[:, None]
     data, bits = (out, a, b), (alpha_bits, host_bits)
     strides = (out_x, out_y), (a_x, a_y), (b_x, b_y)
-    if not RAGGED:
-        _add_block(data, x, y, x < width, y < height, strides, bits, FORMS, DTYPE)
+    if not UNALIGNED:
+        _add_block(data, x, y, x < width, y < height, strides, bits, ACCESSES, DTYPE)
     elif (left >= 0) & (left + BLOCK[0] <= width):
         # A mask that may change inside a vector rules out vectors, so only the ends have one.
         _add_block(
-            data, x, y, tl.full(x.shape, 1, tl.int1), y < height, strides, bits, FORMS, DTYPE
+            data, x, y, tl.full(x.shape, 1, tl.int1), y < height, strides, bits, ACCESSES, DTYPE
         )
     else:
-        _add_block(data, x, y, (x >= 0) & (x < width), y < height, strides, bits, FORMS, DTYPE)
+        _add_block(data, x, y, (x >= 0) & (x < width), y < height, strides, bits, ACCESSES, DTYPE)

@@ -12,7 +12,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, scalar_bits
 from pmpp.triton_ops.hints import HINTS
-from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, is_folded, second_axis
+from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, has_tiny_planes, second_axis
 from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel
 
 
@@ -43,7 +43,7 @@ def _fold(problem: VaddProblem, vector: int) -> list[Axis]:
 def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[..., None]:
     """A function of the three tensors, alpha's bits and the host operand's."""
     vector, out = VECTOR_BYTES // problem.max_itemsize if config.vectors else 1, problem.operands[0]
-    down, folded = second_axis(problem), is_folded(problem)
+    down, folded = second_axis(problem), has_tiny_planes(problem)
     if folded:
         turning = None
         x, y, *outer = _fold(problem, vector)

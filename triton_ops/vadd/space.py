@@ -6,11 +6,11 @@ from dataclasses import replace
 from pmpp.core.card import Card
 from pmpp.problems.vadd import VaddProblem
 from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, traffic_class, varied
-from pmpp.triton_ops.vadd.configs import Config, choose, is_folded
+from pmpp.triton_ops.vadd.configs import Config, choose, has_tiny_planes
 
 _BLOCK_BYTES, _WARPS = (2048, 4096, 8192, 16384, 32768), (4, 8, 16)
-#: Bytes of a block to a thread: fewer leave a vector part empty, more spill registers.
-_LEAST_SHARE, _MOST_SHARE = 16, 128
+#: With fewer bytes per thread a vector is partly empty, and with more the registers spill.
+_MIN_THREAD_BYTES, _MAX_THREAD_BYTES = 16, 128
 
 VALUES = {
     "block_bytes": _BLOCK_BYTES,
@@ -27,8 +27,8 @@ default = choose
 
 def bucket(problem: VaddProblem, card: Card) -> str | None:
     if len(list(problem.split_for_32bit_indexing())) > 1:
-        return None  # Each piece has a default of its own.
-    if is_folded(problem):
+        return None  # Each launch has a default of its own.
+    if has_tiny_planes(problem):
         layout = "folded" if choose(problem, card).vectors else "folded unaligned"
     elif problem.transposed_axis():
         layout = "turned"
@@ -42,15 +42,15 @@ def bucket(problem: VaddProblem, card: Card) -> str | None:
 
 def admits(problem: VaddProblem, card: Card, config: Config) -> bool:
     threads = 32 * config.warps
-    # A turned tile changes layout through shared memory, perhaps widened to fp32.
+    # A transposed tile changes layout through shared memory, perhaps widened to fp32.
     staged = 2 * config.block_bytes if problem.transposed_axis() else 0
-    return config.block_bytes // threads <= _MOST_SHARE and staged <= card.shared_memory
+    return config.block_bytes // threads <= _MAX_THREAD_BYTES and staged <= card.shared_memory
 
 
 def shapes(problem: VaddProblem, card: Card) -> Iterator[Config]:
     for block_bytes in _BLOCK_BYTES:
         for warps in _WARPS:
-            if block_bytes // (32 * warps) >= _LEAST_SHARE:
+            if block_bytes // (32 * warps) >= _MIN_THREAD_BYTES:
                 yield replace(choose(problem, card), block_bytes=block_bytes, warps=warps)
 
 

@@ -7,13 +7,13 @@ import torch
 
 from pmpp.core.geometry import VECTOR_BYTES, broadcast_strides, ceil_div, misalignment
 
-#: A row's running softmax starts afresh at multiples of this many keys, counted from the
-#: sequence's first. Shorter chunks spread decoding over more blocks, and cost prefill more folds.
+#: A row's online softmax starts afresh at multiples of this many keys, counted from the sequence's
+#: first. Shorter chunks spread decode over more CTAs, but cost prefill more rescaling.
 CHUNK = 512
-#: In the time of one tile of keys: starting and ending a block's work, and merging chunks.
-_START_COST, _MERGE_COST = 1, 3
-#: A bound on the chunks' states, which keeps a call's memory near that of its result.
-_MOST_PART_BYTES = 32 << 20
+#: In units of one tile of keys: a CTA's prologue and epilogue, and the split-KV combine.
+_CTA_COST, _COMBINE_COST = 1, 3
+#: A bound on split-KV's partial results, which keeps a call's memory near that of its result.
+_MAX_PARTIAL_BYTES = 32 << 20
 
 
 class Matrices(NamedTuple):
@@ -61,7 +61,7 @@ class AttentionProblem:
 
     @property
     def packable_heads(self) -> int:
-        """How many neighbouring heads share both their keys and their mask."""
+        """How many neighbouring heads share their keys and their mask, and so can use PackGQA."""
         return 1 if self.mask is not None and self.mask.head else self.group
 
     @property
@@ -74,29 +74,29 @@ class AttentionProblem:
             self.queries if self.is_causal or self.mask.row else 1,
         )
 
-    def part_floats(self, chunks: int) -> int:
-        """A chunk's state for a row is its sums, a peak and a weight, padded to 16 bytes."""
+    def partial_floats(self, chunks: int) -> int:
+        """Each row and chunk has its accumulators, `row_max` and `row_sum`, padded to 16 bytes."""
         return self.rows * chunks * (self.value_size + 4)
 
-    def parts(self, blocks: int, residents: int, tile: int) -> int:
-        """Among how many blocks a row's keys go: one, or one for each chunk. The bits are the same.
+    def num_splits(self, ctas: int, wave: int, tile: int) -> int:
+        """The split-KV splits: one, or one for each chunk. The bits are the same.
 
-        Unsplit, there would be `blocks` of which the card runs `residents` at once.
+        Unsplit, there would be `ctas` CTAs, of which the card runs `wave` at once.
         """
         chunks = ceil_div(self.seen_keys, CHUNK)
 
         def cost(count: int, keys: int) -> int:
-            return ceil_div(count, residents) * (ceil_div(keys, tile) + _START_COST)
+            return ceil_div(count, wave) * (ceil_div(keys, tile) + _CTA_COST)
 
-        pays = cost(blocks * chunks, CHUNK) + _MERGE_COST < cost(blocks, self.seen_keys)
-        return chunks if pays and 4 * self.part_floats(chunks) <= _MOST_PART_BYTES else 1
+        pays = cost(ctas * chunks, CHUNK) + _COMBINE_COST < cost(ctas, self.seen_keys)
+        return chunks if pays and 4 * self.partial_floats(chunks) <= _MAX_PARTIAL_BYTES else 1
 
 
 def _matrices(tensor: torch.Tensor, shape: tuple[int, ...]) -> Matrices:
     *outer, column = broadcast_strides(tensor, shape)
     column = 1 if shape[-1] == 1 else column
-    lanes = VECTOR_BYTES // tensor.element_size()
-    is_aligned = misalignment(tensor) == 0 and all(stride % lanes == 0 for stride in outer)
+    vector = VECTOR_BYTES // tensor.element_size()
+    is_aligned = misalignment(tensor) == 0 and all(stride % vector == 0 for stride in outer)
     return Matrices(outer[0], outer[1], outer[2], column, column == 1 and is_aligned)
 
 

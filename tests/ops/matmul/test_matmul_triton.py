@@ -44,8 +44,8 @@ def test_few_programs_walk_many_tiles(tma):
 @pytest.mark.parametrize("batch_invariant", [True, False])
 def test_a_chunk_is_split_only_when_allowed(batch_invariant):
     problem = problem_of(meta(16, 65536), meta(65536, 1024), batch_invariant=batch_invariant)
-    _, span = configs.choose(problem, H100)
-    assert (span >= problem.k) == batch_invariant
+    _, slice_k = configs.choose(problem, H100)
+    assert (slice_k >= problem.k) == batch_invariant
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_the_cost_model_picks_the_tile_that_was_fastest_on_an_h100(m, n, k, tile
 @pytest.mark.parametrize(
     ("dtype", "tf32", "depth"),
     [(HALF, False, 4096), (FLOAT, True, 4096), (FLOAT, False, 4096), (FLOAT, False, 64)],
-    ids=["half", "tf32", "pieces", "fma"],
+    ids=["half", "tf32", "bf16x3", "fma"],
 )
 def test_each_default_tile_is_chosen_somewhere_and_only_where_it_fits(dtype, tf32, depth):
     rng, offered, chosen = random.Random(0), set(), set()
@@ -121,7 +121,11 @@ def test_kernels_build_and_fit(arch):
         Case((meta(7, 33, dtype=FLOAT), meta(33, 5, dtype=FLOAT))),
     ]
     kernels = compile_launches("matmul", cases, archs=(arch,))
-    assert {each.name for each in kernels} == {"pack_kernel", "product_kernel", "finish_kernel"}
+    assert {each.name for each in kernels} == {
+        "pack_kernel",
+        "matmul_kernel",
+        "split_k_reduce_kernel",
+    }
     ptx = kernels[0].ptx
     assert {90: "wgmma", 100: "tcgen05.mma"}.get(arch, "mma.sync") in ptx
     assert ("cp.async.bulk.tensor" in ptx) == (arch in (90, 100))

@@ -74,7 +74,7 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
     mask, extents = _scan(problem, inputs["mask"], steps)
     head_dim = next(each for each in _SHAPES if max(problem.key_size, problem.value_size) <= each)
     schedule, splits = _schedule(problem, card, head_dim)
-    partials = steps.reserve(4 * problem.part_floats(splits) if splits > 1 else 0)
+    partials = steps.reserve(4 * problem.partial_floats(splits) if splits > 1 else 0)
     results = [Buffer("out"), Buffer("second"), partials if splits > 1 else Buffer("out")]
     output: Settings = {
         "rows": query_rows,
@@ -136,7 +136,7 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[Set
     # A second consumer shares the first one's KV tiles, but is added only once every SM has work.
     consumers = max_consumers if tiles > 1 and packs * tiles > card.num_sms else 1
     m_blocks = ceil_div(tiles, consumers)
-    splits = problem.parts(packs * m_blocks, card.num_sms, block_n)
+    splits = problem.num_splits(packs * m_blocks, card.num_sms, block_n)
 
     section_packs, section_stride = (
         _section(problem, card, packed_heads, m_blocks) if splits == 1 else (1, m_blocks)
