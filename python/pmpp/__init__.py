@@ -6,6 +6,7 @@ from pmpp import kernelbot, nn
 from pmpp.catalog import ALL as _ALL
 from pmpp.catalog import register as _register
 from pmpp.graphs.replay import replay
+from pmpp.integrations import transformers as _transformers  # noqa: F401
 from pmpp.invariance.check import check_invariance
 from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.invariance.switch import batch_invariant

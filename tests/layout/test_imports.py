@@ -25,12 +25,16 @@ ALLOWED = {
     "registration": {"core", "torch_private"},
     "tuning": {"core", "native", "files", "bench.timing"},
     "catalog": {"core", "ops", "registration", "tuning"},
-    "nn": {"torch_private", "ops.gated.function", "ops.grouped.function"},
+    "nn": {"torch_private"},
+    "integrations": {"torch_private", "nn", "ops", "invariance", "registration.after_import"},
     "graphs": {"torch_private", "invariance.state"},
     "invariance": {*BELOW_OPS, "native", "problems", "ops", "registration.after_import"},
 }
-#: Those of named tuples, which are public, and those of transformers.
-NOT_TORCHS = re.compile(r"_(replace|asdict|fields|make|experts_implementation.*|.*apply_gate)")
+#: Those of named tuples, which are public, and those of transformers and its `kernels`.
+NOT_TORCHS = re.compile(
+    r"_(replace|asdict|fields|make"
+    r"|experts_implementation.*|.*apply_gate|can_use_grouped_mm|CACHED_LAYER|get_layer_memoize)"
+)
 
 
 def modules():

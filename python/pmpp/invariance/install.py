@@ -16,7 +16,6 @@ from pmpp.invariance import (  # noqa: F401
     compiler,
     convolution,
     dispatch,
-    experts,
     folding,
     grouped,
     native,
@@ -50,8 +49,6 @@ def install(undo: contextlib.ExitStack) -> None:
     mha.set_fastpath_enabled(False)
     checkpoint.install(undo)
     compiler.install(undo)
-    undo.callback(experts.leave)
-    experts.enter()
 
 
 @functools.cache

@@ -3,10 +3,12 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 #: The mode that every op passes, below autograd, on its way into a compiled graph.
 TracingMode = FunctionalTensorMode
@@ -28,6 +30,12 @@ def never_compile(function: Callable[..., Any]) -> None:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_recording() -> bool:

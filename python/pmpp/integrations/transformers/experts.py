@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.integrations import moe
 
-from pmpp.nn.fusing.activation import activation_of
+from pmpp.integrations.transformers.activation import activation_of
 from pmpp.nn.product import is_plain
 from pmpp.ops.gated.function import gated_matmul
 from pmpp.ops.grouped.function import grouped_matmul
@@ -22,15 +22,15 @@ _BEFORE = "_pmpp_experts_before"
 
 
 class _Before(NamedTuple):
-    """The implementation that `fuse` replaced. Unpickling it imports this module."""
+    """The implementation that `fuse` replaced. Unpickling it imports pmpp."""
 
     implementation: str | None = "grouped_mm"
 
 
-def fuse(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Gives the weights that are reached. A config holds one implementation for all its layers."""
-    blocks: list[Any] = [each for each in model.modules() if hasattr(each, "_apply_gate")]
-    blocks = [each for each in blocks if hasattr(each, "config")]
+def fuse(model: torch.nn.Module) -> dict[torch.nn.Module, bool]:
+    """A config holds one implementation for all its layers, so one unknown block stops them all."""
+    found: list[Any] = [each for each in model.modules() if hasattr(each, "_apply_gate")]
+    blocks = [each for each in found if hasattr(each, "config")]
     others = {id(each.config) for each in blocks if not _descends_from_known(each)}
     blocks = [each for each in blocks if id(each.config) not in others]
     for block in blocks:
@@ -39,24 +39,25 @@ def fuse(model: torch.nn.Module) -> list[torch.Tensor]:
         vars(block).setdefault(_BEFORE, _Before())
     for block in blocks:
         block.config._experts_implementation_internal = IMPLEMENTATION
-    return [x for each in blocks if _is_untouched(each) for x in each.parameters(recurse=False)]
+    return {each: each in blocks and _fusable_activation(each) is not None for each in found}
 
 
-def unfuse(block: Any) -> None:
-    if (before := vars(block).pop(_BEFORE, None)) is None:
+def unfuse(module: Any) -> None:
+    if (before := vars(module).pop(_BEFORE, None)) is None:
         return
-    if block.config._experts_implementation == IMPLEMENTATION:
-        block.config._experts_implementation_internal = before.implementation
+    if module.config._experts_implementation == IMPLEMENTATION:
+        module.config._experts_implementation_internal = before.implementation
 
 
 def _descends_from_known(block: torch.nn.Module) -> bool:
-    """Such a block is sure to look in the registry that holds `forward`."""
+    """Other classes, such as FP8 experts, may look up their `forward` in another registry."""
     return any((kind.__module__, kind.__name__) in _KNOWN for kind in type(block).__mro__)
 
 
-def _is_untouched(block: Any) -> bool:
+def _fusable_activation(block: Any) -> str | None:
+    """None if the block must run unfused."""
     kind = type(block)
-    return (
+    is_fusable = (
         (kind.__module__, kind.__name__) in _KNOWN
         and kind._apply_gate is moe._default_apply_gate
         and "_apply_gate" not in block.__dict__
@@ -65,13 +66,14 @@ def _is_untouched(block: Any) -> bool:
         and is_plain(block.gate_up_proj)
         and is_plain(block.down_proj)
     )
+    return activation_of(block.act_fn) if is_fusable else None
 
 
 def forward(
     self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """Five launches, and no wait for the GPU."""
-    activation = activation_of(self.act_fn) if _is_untouched(self) else None
+    activation = _fusable_activation(self)
     if activation is None or not is_plain(hidden_states):
         return _unfused(self)(self, hidden_states, top_k_index, top_k_weights)
     both, down = self.gate_up_proj, self.down_proj
@@ -92,7 +94,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _unfused(block: Any) -> Any:
     before = block.__dict__.get(_BEFORE, _Before()).implementation
     if before in moe.ALL_EXPERTS_FUNCTIONS:
-        return moe.ALL_EXPERTS_FUNCTIONS[before]
+        return moe.ALL_EXPERTS_FUNCTIONS.get_interface(before, None)  # The mode may pin it.
     theirs: Any = (
         kind for kind in type(block).__mro__ if kind.__module__.startswith("transformers.")
     )

@@ -174,6 +174,16 @@ def test_the_share_counts_the_experts(caplog):
     assert "reached 100.0%" in caplog.text  # All but the router's 1,024 weights.
 
 
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_the_log_counts_only_blocks_that_run_fused(name, caplog):
+    model = build(name, torch.float32, DEVICE)
+    block_of(model).act_fn.forward = torch.tanh
+    with caplog.at_level(logging.INFO, "pmpp.nn"):
+        pmpp.nn.convert(model, fuse=True)
+    assert caplog.messages[-1].endswith("fused 1 of its 2 gated MLPs and expert blocks")
+    assert ("reached 100.0%" in caplog.text) == (name == "llama")
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_compile_export_and_generate(name):
     model, fused = pair(name)

@@ -1,1 +1,0 @@
-"""Puts the gated and grouped products into the blocks of `transformers` models."""
