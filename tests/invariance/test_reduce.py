@@ -12,7 +12,7 @@ from pmpp.problems.reduce import ELEMENTWISE, KINDS, describe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-#: With the axis to reduce. The last three are cut into parts on a GPU.
+#: With the axis to reduce. The last three are split among CTAs on a GPU.
 SHAPES = [
     *(((5, n), 1) for n in (2, 31, 32, 100, 897, 4096, 50257)),
     ((3000, 130), 1),
@@ -50,6 +50,18 @@ def test_values(device, kind):
                 x, kind=kind, dim=dim, parameter=PARAMETERS.get(kind, 0.0)
             )
             assert torch.equal(narrow, reduce(x, kind, dim).to(dtype))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["var", "std"])
+def test_a_large_mean_leaves_no_error_in_a_variance(device, kind):
+    for shape, dim in [((300_001,), 0), *SHAPES]:
+        # Each row has a level of its own, so the first element of another row would not do.
+        levels = 1e6 * (1 + torch.rand(shape, device=device).narrow(dim, 0, 1))
+        assert not reduce(levels.expand(shape).contiguous(), kind, dim).any(), shape
+        x = levels + torch.randn(shape, device=device)
+        expected = ORACLES[kind](x.double(), dim)
+        torch.testing.assert_close(reduce(x, kind, dim).double(), expected, rtol=3e-6, atol=0)
 
 
 @pytest.mark.gpu

@@ -29,6 +29,9 @@ struct ReduceParams {
   int64_t length, x_stride, out_stride;
   // Whether a centre that is infinite counts as zero, as in logsumexp.
   bool zeroes_infinite_centre;
+  // Whether the row's first element is subtracted from all of them first. That leaves a variance
+  // as it is, but keeps the rounding error of a large mean out of it.
+  bool subtracts_first;
   float divisor = 1, power = 1;
   const void* x = nullptr;
   const float* centres = nullptr;
@@ -40,19 +43,21 @@ __device__ __noinline__ float abs_pow(float value, float power) {
 
 template <typename T, int kWidth>
 __device__ __forceinline__ float reduce_row(const Row<T, kWidth>& row, const ThreadMap& map,
-                                            Term term, float centre, float power) {
+                                            Term term, float pivot, float centre, float power) {
   float acc[kWidth], stack[kMaxLog2Leaves][kWidth];
   const auto add = [&](auto function) { thread_reduce(row, map, function, Add{}, acc, stack); };
-  const auto same = [](float value) { return value; };
   if (term == Term::kMax) {
-    thread_reduce(row, map, same, Max{}, acc, stack);
+    thread_reduce(row, map, [](float value) { return value; }, Max{}, acc, stack);
     return cta_reduce(map, Max{}, acc);
   } else if (term == Term::kFixedPointExp) {
     return softmax_sum(row, map, centre);
   } else if (term == Term::kValue) {
-    add(same);
+    add([=](float value) { return value - pivot; });
   } else if (term == Term::kSquare) {
-    add([=](float value) { return __fmul_rn(value - centre, value - centre); });
+    add([=](float value) {
+      const float deviation = value - pivot - centre;
+      return __fmul_rn(deviation, deviation);
+    });
   } else if (term == Term::kAbs) {
     add([](float value) { return fabsf(value); });
   } else if (term == Term::kPower) {
@@ -104,17 +109,22 @@ __global__ void __launch_bounds__(kMaxThreads)
   const bool has_row = params.map.row() < params.rows.count;
   const Offsets offsets = params.rows[has_row ? params.map.row() : 0];
   const int64_t length = ((params.length - 1 - offsets.split) >> params.log2_splits) + 1;
-  const Row<T, kWidth> row(static_cast<const T*>(params.x) + offsets.x, has_row ? length : 0,
-                           params.x_stride);
+  const T* const x = static_cast<const T*>(params.x);
+  const Row<T, kWidth> row(x + offsets.x, has_row ? length : 0, params.x_stride);
   ptx::pdl_wait();
 
+  // Split number s starts at element s of its row, and `x_stride` steps over all the splits.
+  const int64_t row_start = offsets.x - offsets.split * (params.x_stride >> params.log2_splits);
+  // `volatile` keeps it on the stack between passes. The 16-bit kernels have no register for it.
+  const volatile float pivot = params.subtracts_first ? convert<float>(x[row_start]) : 0.0f;
   float centre = params.centre == Centre::kGiven ? params.centres[offsets.centre] : 0.0f, total;
   bool is_centred = params.centre == Centre::kNone || params.centre == Centre::kGiven;
 #pragma unroll 1
   for (;; is_centred = true) {
     if (params.zeroes_infinite_centre && isinf(centre)) centre = 0.0f;
     const Term first = params.centre == Centre::kMax ? Term::kMax : Term::kValue;
-    total = reduce_row(row, params.map, is_centred ? params.term : first, centre, params.power);
+    total =
+        reduce_row(row, params.map, is_centred ? params.term : first, pivot, centre, params.power);
     if (is_centred) break;
     centre = params.centre == Centre::kMax ? total : total / static_cast<float>(length);
   }
@@ -157,7 +167,8 @@ Step prepare_reduce(const Settings& settings) {
       settings.integer("length"),
       settings.integer("x_stride"),
       settings.integer("out_stride"),
-      small("zeroes_infinite_centre") != 0};
+      small("zeroes_infinite_centre") != 0,
+      small("subtracts_first") != 0};
   const int threads = small("threads");
   const Launcher launch(reduce_rows<T, kWidth>, settings.integer("blocks"), threads,
                         threads * std::max(kWidth * sizeof(float), sizeof(uint64_t)));

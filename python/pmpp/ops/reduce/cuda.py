@@ -53,9 +53,8 @@ def plan(problem: ReduceProblem, card: Card) -> Plan:
     kind, x = KINDS[problem.kind], Buffer("x")
     if problem.kind in ELEMENTWISE and problem.length <= MAX_FIXED_POINT_LENGTH:
         kind = kind._replace(term="fixed_point_exp")
-    return Plan(
-        [_reduce(problem, rows, kind, (x, Buffer("out"), x), card, _final_settings(problem, kind))]
-    )
+    settings = {**_initial_settings(problem), **_final_settings(problem, kind)}
+    return Plan([_reduce(problem, rows, kind, (x, Buffer("out"), x), card, settings)])
 
 
 def _ceil_log2(count: int) -> int:
@@ -84,6 +83,15 @@ def _log2_splits(problem: ReduceProblem, rows: Sequence[_Rows], card: Card) -> i
     return min(max(wanted, _LOG2_WARP * (lane_stride == 1)), _ceil_log2(problem.length) - 7)
 
 
+def _initial_settings(problem: ReduceProblem) -> Settings:
+    """The settings of a launch that reads `x`."""
+    kind = KINDS[problem.kind]
+    return {
+        "subtracts_first": kind.centre == "mean",
+        "zeroes_infinite_centre": kind.finish == "log",
+    }
+
+
 def _final_settings(problem: ReduceProblem, kind: Kind) -> Settings:
     """The settings of the launch that gives a row's result."""
     return {
@@ -105,32 +113,18 @@ def _split_plan(problem: ReduceProblem, log2_splits: int, card: Card) -> Plan:
     partials, centres = Buffer("scratch"), Buffer("scratch", 4 * count * splits)
     first = replace(problem, out_dtype=torch.float32, x_stride=problem.x_stride * splits)
     second = replace(problem, dtype=torch.float32, length=splits, x_stride=1, misalignment=0)
+    initial = {**_initial_settings(problem), "log2_splits": log2_splits}
 
     def one_pass(kind: Kind, out: Buffer, final: Settings) -> list[Step]:
-        is_last = out != centres
-        initial = {
-            "log2_splits": log2_splits,
-            "zeroes_infinite_centre": final.get("zeroes_infinite_centre", False),
-        }
+        rows, result = partial_rows, second
+        if out == centres:
+            rows = [axis._replace(out=axis.centre) for axis in rows]
+            result = replace(second, out_dtype=torch.float32)
+        unfinished = kind._replace(finish="none")
+        of_partials = kind._replace(term="max" if kind.term == "max" else "value")
         return [
-            _reduce(
-                first,
-                split_rows,
-                kind._replace(finish="none"),
-                (Buffer("x"), partials, centres),
-                card,
-                initial,
-            ),
-            _reduce(
-                second if is_last else replace(second, out_dtype=torch.float32),
-                partial_rows
-                if is_last
-                else [axis._replace(out=axis.centre) for axis in partial_rows],
-                kind._replace(term="max" if kind.term == "max" else "value"),
-                (partials, out, centres),
-                card,
-                final,
-            ),
+            _reduce(first, split_rows, unfinished, (Buffer("x"), partials, centres), card, initial),
+            _reduce(result, rows, of_partials, (partials, out, centres), card, final),
         ]
 
     kind, steps = KINDS[problem.kind], []
@@ -177,13 +171,12 @@ def _reduce(
         "centre": kind.centre,
         "term": kind.term,
         "finish": kind.finish,
-        **{
-            "log2_splits": 0,
-            "divisor": 1,
-            "subtracts_correction": False,
-            "zeroes_infinite_centre": False,
-            **more,
-        },
+        "log2_splits": 0,
+        "divisor": 1,
+        "subtracts_first": False,
+        "subtracts_correction": False,
+        "zeroes_infinite_centre": False,
+        **more,
     }
     access = "vector" if is_vector else "scalar"
     return Step(f"reduce_rows_{access}_{_name(problem.dtype)}", buffers, settings)

@@ -38,6 +38,7 @@ def _along_last(x: torch.Tensor, kind: str, parameter: float) -> torch.Tensor:
     if kind == "mean_square":
         return tree_sum(x.square()) / length
     if kind in ("var", "std"):
+        x = x - x[..., :1]  # This keeps the rounding error of a large mean out of the result.
         variance = tree_sum((x - tree_sum(x) / length).square()) / max(length - parameter, 0)
         return variance.sqrt() if kind == "std" else variance
     if kind == "norm1":
