@@ -1,4 +1,4 @@
-"""The recorded timings: a row for each shape and tiling, and the work that a shape stands for."""
+"""The recorded timings: a row for each shape and tiling, and the product behind a shape."""
 
 import csv
 import gzip
@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from pmpp.gemm.grouped.swap_ab import work_of
+from pmpp.gemm.grouped import product_of
+from pmpp.gemm.product import Product
 from pmpp.gemm.sm90.swap_ab.tiling import Tiling
-from pmpp.gemm.sm90.swap_ab.work import Work
-from pmpp.problems import grouped as problem
+from pmpp.problems import grouped
 
 PATH = Path(__file__).with_name("timings.csv.gz")
 
@@ -35,14 +35,14 @@ class Shape(NamedTuple):
         """True for a quarter of the shapes, which the fit never sees."""
         return zlib.crc32(repr(tuple(self)).encode()) % 4 == 0
 
-    def work(self) -> Work:
+    def product(self) -> Product:
         def meta(*shape: int) -> torch.Tensor:
             return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
         groups = (self.groups,) if self.groups else ()
         b = meta(*groups, self.k, self.n) if self.transposed else meta(*groups, self.n, self.k).mT
-        return work_of(
-            problem.describe(
+        return product_of(
+            grouped.describe(
                 meta(self.m, self.n),
                 meta(self.k, self.m).T if self.transposed == 2 else meta(self.m, self.k),
                 b,

@@ -110,7 +110,7 @@ class ClusterScheduler {
   // This CTA's row of tiles and first column, from its cluster's position.
   __device__ __forceinline__ int cta_row(int tile_row) const {
     return tile_row << params_.cluster_m_shift |
-           (blockIdx.x & ((1 << params_.cluster_m_shift_TMP) - 1));
+           (blockIdx.x & ((1 << params_.cluster_m_shift) - 1));
   }
   __device__ __forceinline__ int column(int tile_column) const {
     return ((tile_column << params_.cluster_shift | rank()) >> params_.cluster_m_shift) *
