@@ -12,7 +12,7 @@ from support.matmul import DTYPES
 from support.tiny_models import MIXTURES, build, in_steps, new_cache, padded, sequences
 
 import pmpp
-from pmpp.integrations.transformers import invariant_experts
+from pmpp.integrations.transformers import invariant_experts, mode
 
 pytestmark = pytest.mark.filterwarnings("error:pmpp")
 
@@ -46,7 +46,7 @@ def test_only_threads_in_the_mode_are_pinned(name, device):
 def test_fp8_experts_are_pinned_and_warn_once(compiled, device, monkeypatch):
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
     registry = fp8.ALL_FP8_EXPERTS_FUNCTIONS
-    monkeypatch.setattr(invariant_experts, "_warned", set())
+    monkeypatch.setattr(mode, "WARNED", set())
 
     def mark_if_grouped(x):
         return x + (registry.get_interface("batched_mm", None) is registry["grouped_mm"])

@@ -17,6 +17,7 @@ from support.invariance import device, pmpp_calls  # noqa: F401
 from support.tiny_models import build
 
 import pmpp
+from pmpp.integrations.transformers import hub_layers, mode
 
 kernels = pytest.importorskip("kernels")
 
@@ -98,7 +99,7 @@ def test_the_mode_runs_the_torch_forward_and_leaves_no_trace(plain, hub, name, d
 
 def from_pretrained(plain, device, folder):
     plain.save_pretrained(folder)
-    return type(plain).from_pretrained(folder, use_kernels=True, device_map=device)
+    return type(plain).from_pretrained(folder, device_map=device)  # Hub kernels are the default.
 
 
 def with_accelerate_hooks(*arguments):
@@ -158,6 +159,32 @@ def test_a_kernel_that_is_first_loaded_in_the_mode(plain, device):
         layer = kernelized(plain.model.layers[0].mlp.act_fn, device)
         assert layer(x).equal(torch.nn.functional.silu(x))
     assert layer(x).equal(-x)
+
+
+def test_a_layer_with_no_torch_forward_keeps_its_kernel_and_warns(plain, monkeypatch, device):
+    """`transformers` puts a kernel's `...Layout` class in the model, with an empty `forward`."""
+    from transformers import KernelConfig
+    from transformers.integrations import hub_kernels
+
+    layout = type("HubNormLayout", (torch.nn.Module,), {})
+    monkeypatch.setitem(globals(), layout.__name__, layout)
+    monkeypatch.setattr(hub_kernels, "LayerRepository", lambda **_: Repository(HubNorm))
+    monkeypatch.setattr(hub_kernels, "register_patch_mapping", lambda *_, **__: None)
+    config = KernelConfig({"Qwen3RMSNorm": "stand/in:HubNorm"})
+    hub_kernels.register_kernel_replacements_and_fusions(type(plain), plain.config, config)
+    with kernels.use_kernel_mapping({"HubNorm": {device: Repository(HubNorm)}}):
+        layer, x = kernelized(layout(), device), torch.randn(4, device=device)
+    monkeypatch.setattr(mode, "WARNED", set())
+    with pmpp.batch_invariant(), pytest.warns(RuntimeWarning, match="HubNormLayout runs its Hub"):
+        assert layer(x).equal(x.tanh())
+
+
+def test_an_unknown_version_of_kernels_gets_a_warning(plain, monkeypatch, device):
+    monkeypatch.delattr(hub_layers._installer(), "_CACHED_LAYER")
+    monkeypatch.setattr(mode, "WARNED", set())
+    expected = logits(plain, device)
+    with pytest.warns(RuntimeWarning, match="cannot turn off the Hub"), pmpp.batch_invariant():
+        torch.testing.assert_close(logits(plain, device), expected, atol=1e-4, rtol=0)
 
 
 def test_a_wrapper_of_the_users_still_runs(plain, device):

@@ -78,6 +78,17 @@ def test_no_files_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(GRAPH).prepare()
 
 
+def test_only_its_own_package_and_the_benchmark_know_transformers():
+    def knows(tree):
+        texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        names = [*imported(tree), *(each for each in texts if isinstance(each, str))]
+        return any(re.match(r"transformers\b", name) for name in names)
+
+    found = [name for name, tree in TREES.items() if knows(tree)]
+    assert "integrations.transformers.experts" in found
+    assert [x for x in found if not x.startswith(("integrations.transformers", "bench."))] == []
+
+
 def private_names(tree):
     """Names with an underscore that belong to something else than the module or its classes."""
     is_private = re.compile(r"_(?!_|.*__$)").match

@@ -47,6 +47,14 @@ def is_enabled_everywhere() -> bool:
     return _outside == frozenset()
 
 
+def add_installer(install: Callable[[contextlib.ExitStack], None]) -> None:
+    """Also runs `install` now if the mode is on, as when a library is imported in a block."""
+    with lock:
+        INSTALLERS.append(install)
+        if _outside is not None:
+            install(_installed)
+
+
 def add(request: Request, replacing: Request | None = None) -> Request:
     with lock:
         _follow([*_still_needed([each for each in _requests if each is not replacing]), request])

@@ -6,20 +6,21 @@ Importing this does not import that library. Each part waits until the program d
 import sys
 
 from pmpp.integrations.transformers import hub_layers, invariant_experts, mlp
-from pmpp.invariance.state import INSTALLERS
+from pmpp.invariance.state import add_installer
 from pmpp.nn.conversion import FUSERS
 from pmpp.registration.after_import import after_import
 
 
-def _add_fused_experts() -> None:
+def _add_experts() -> None:
     from pmpp.integrations.transformers import experts
 
     FUSERS.append(experts)
     sys.modules["pmpp.nn.fusing.experts"] = experts
+    add_installer(invariant_experts.install)
 
 
 FUSERS.append(mlp)
-# The pickles of version 0.2.0 name these modules, and the one above, by their old paths.
+# The pickles of version 0.2.0 name these modules, and `experts` above, by their old paths.
 sys.modules["pmpp.nn.fusing"], sys.modules["pmpp.nn.fusing.mlp"] = sys.modules[__name__], mlp
-after_import(invariant_experts.MODULE, _add_fused_experts)
-INSTALLERS.extend([hub_layers.install, invariant_experts.install])
+after_import(invariant_experts.MODULE, _add_experts)
+after_import("kernels", lambda: add_installer(hub_layers.install))

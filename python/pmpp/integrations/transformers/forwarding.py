@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-#: The code runs with the globals of the function that it is put in, so it imports its target.
+#: Generated code sees only the globals of the function that receives it, so it imports this list.
 TARGETS: list[Callable[..., Any]] = []
 
 _SOURCE = """
@@ -19,7 +19,11 @@ def enclose({cells}):
 
 
 def forwarding_code(function: FunctionType, target: Callable[..., Any]) -> CodeType:
-    """Python requires the same free variables as in `function`, and Dynamo the same parameters."""
+    """Code for `function.__code__` that calls `target`.
+
+    Python requires it to have the same free variables as the old code, and Dynamo the same
+    parameters, so it cannot be written out in advance.
+    """
     signature = inspect.signature(function)
     parameters = [inspect.Parameter(name, each.kind) for name, each in signature.parameters.items()]
     arguments = [f"{x}={x}" if x.kind is x.KEYWORD_ONLY else str(x) for x in parameters]
@@ -30,7 +34,7 @@ def forwarding_code(function: FunctionType, target: Callable[..., Any]) -> CodeT
         parameters=inspect.Signature(parameters),
         declare_cells=f"nonlocal {', '.join(cells)}" if cells else "",
         module=__name__,
-        index=TARGETS.index(target),
+        index=len(TARGETS) - 1,
         arguments=", ".join(arguments),
     )
     namespace: dict[str, Any] = {}

@@ -18,12 +18,12 @@ from unittest import mock
 import torch
 
 from pmpp.integrations.transformers.forwarding import forwarding_code
-from pmpp.integrations.transformers.patching import is_in_mode, once_imported
+from pmpp.integrations.transformers.mode import is_in_mode, warn_once
 from pmpp.torch_private.tracers import constant_when_compiled
 
 
 def is_hub_forward(layer: torch.nn.Module, forward: Any) -> bool:
-    """Also true of the class's own `forward`, which is what a pickle makes of a Hub one."""
+    """Whether `forward` is a Hub kernel's, or the class's own, to which pickling resets it."""
     return (
         isinstance(forward, MethodType)
         and forward.__self__ is layer
@@ -33,31 +33,34 @@ def is_hub_forward(layer: torch.nn.Module, forward: Any) -> bool:
 
 @constant_when_compiled
 def _is_from_hub(function: object) -> bool:
-    installer = _installer()
-    return installer and any(each.forward is function for each in installer._CACHED_LAYER.values())
+    layers = getattr(_installer(), "_CACHED_LAYER", {})
+    return any(each.forward is function for each in layers.values())
 
 
 def _installer() -> Any:
-    """The module of `kernels` that loads and installs layers, or False if there is none.
+    """The module of `kernels` that loads and installs layers, or None if there is none.
 
     Its path varies with the version. An unrelated package may also be named `kernels`.
     """
     function = getattr(sys.modules.get("kernels"), "replace_kernel_forward_from_hub", None)
-    return function is not None and sys.modules[function.__module__]
+    return function and sys.modules[function.__module__]
 
 
-@once_imported("kernels")
 def install(undo: contextlib.ExitStack) -> None:
     def load_and_redirect(*args: Any, **kwargs: Any) -> Any:
         layer = load(*args, **kwargs)
         _redirect(layer.forward, undo)
         return layer
 
-    if installer := _installer():
-        load = installer._get_layer_memoize
-        undo.enter_context(mock.patch.object(installer, "_get_layer_memoize", load_and_redirect))
-        for layer in [*installer._CACHED_LAYER.values()]:
-            _redirect(layer.forward, undo)
+    if (installer := _installer()) is None:
+        return
+    if not {"_get_layer_memoize", "_CACHED_LAYER"} <= vars(installer).keys():
+        warn_once("pmpp cannot turn off the Hub kernels of this version of the kernels package")
+        return
+    load = installer._get_layer_memoize
+    undo.enter_context(mock.patch.object(installer, "_get_layer_memoize", load_and_redirect))
+    for layer in [*installer._CACHED_LAYER.values()]:
+        _redirect(layer.forward, undo)
 
 
 def _redirect(function: Any, undo: contextlib.ExitStack) -> None:
@@ -75,7 +78,12 @@ def _redirecting_code(function: Any) -> CodeType:
         kind = type(layer)
         if kind.forward is function or not is_in_mode():  # A Hub class has no other `forward`.
             return on_hub(layer, *args, **kwargs)
-        # Under Dynamo, a function's layer would lead back to the Hub's kernel. It holds no state.
+        # A kernel that brings its own weights' layout replaces the model's class with its own.
+        if kind.__name__ == f"{getattr(kind, 'kernel_layer_name', '')}Layout":
+            warn_once(f"{kind.__name__} runs its Hub kernel, since it has no torch forward")
+            return on_hub(layer, *args, **kwargs)
+        # `Func` wraps a function and holds no state. Given its instance, it would look the Hub's
+        # kernel up again under Dynamo.
         return kind.forward(None if kind.__name__ == "Func" else layer, *args, **kwargs)
 
     return forwarding_code(on_hub, choose)

@@ -1,22 +1,20 @@
 """In the mode, experts run one algorithm, whatever the number of tokens.
 
-The batched one multiplies a weight by a column, and so sums in other chunks than the grouped one.
+`batched_mm` multiplies a weight by a column, and so sums in another order than `grouped_mm`.
 """
 
 import contextlib
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
 
-from pmpp.integrations.transformers.patching import is_in_mode, once_imported
+from pmpp.integrations.transformers.mode import is_in_mode, warn_once
 from pmpp.nn.product import is_plain
 from pmpp.ops.grouped.function import grouped_matmul
-from pmpp.torch_private.tracers import constant_when_compiled
 
 MODULE = "transformers.integrations.moe"
 
@@ -26,7 +24,6 @@ _BY_TOKEN_COUNT = "batched_mm", "auto"
 _EXTERNAL = "deepgemm", "sonicmoe"
 
 
-@once_imported(MODULE)
 def install(undo: contextlib.ExitStack) -> None:
     moe = sys.modules[MODULE]
     # The registry of FP8 experts derives from this class, and so is covered too.
@@ -44,27 +41,12 @@ def _pinned(moe: Any, get_interface: Callable[..., Any]) -> Callable[..., Any]:
         if is_in_mode():
             is_covered = type(registry) is moe.ExpertsInterface
             if not is_covered:
-                _warn_once(type(registry).__name__)
+                warn_once(f"pmpp has no kernels for the experts of {type(registry).__name__}")
             if name in _BY_TOKEN_COUNT or (is_covered and name in _EXTERNAL):
                 name = "grouped_mm"
         return get_interface(registry, name, default)
 
     return pinned
-
-
-_warned: set[str] = set()
-
-
-@constant_when_compiled  # Dynamo cannot trace a warning, but calls this as it traces.
-def _warn_once(registry: str) -> None:
-    if registry not in _warned:
-        warnings.warn(
-            f"pmpp.batch_invariant: the experts of transformers' {registry} run on their own "
-            "kernels, since pmpp has none for them. Their bits may depend on the batch.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-        _warned.add(registry)
 
 
 @functools.cache

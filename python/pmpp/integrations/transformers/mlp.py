@@ -21,7 +21,7 @@ def fuse(model: torch.nn.Module) -> dict[torch.nn.Module, bool]:
     for block in blocks:
         change_class(block, kind := type(block), _fused_class_of(kind))
         found[block] = (
-            isinstance(block, FusedMlp)
+            issubclass(type(block), FusedMlp)
             and rebind(block, kind)
             and bool(_fusable_activation(block, block.gate_proj, block.up_proj, block.down_proj))
         )

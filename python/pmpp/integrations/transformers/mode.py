@@ -1,0 +1,22 @@
+"""The invariance mode, for code of `transformers` that Dynamo may trace."""
+
+import warnings
+
+from pmpp.invariance import state
+from pmpp.torch_private.tracers import constant_when_compiled
+
+WARNED: set[str] = set()
+
+
+@constant_when_compiled
+def is_in_mode() -> bool:
+    """Whether the calling thread is in the mode. Every compiled graph is already guarded on it."""
+    return state.is_batch_invariant_enabled()
+
+
+@constant_when_compiled  # Dynamo cannot trace a warning, but calls this as it traces.
+def warn_once(problem: str) -> None:
+    if problem not in WARNED:
+        message = f"pmpp.batch_invariant: {problem}. Results may depend on the batch."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        WARNED.add(problem)
