@@ -37,7 +37,7 @@ def bucket(problem: VaddProblem, card: Card) -> str | None:
     else:
         layout = "dense" if _is_dense(problem) else "rows"
     moved = problem.elements * sum(each.dtype.itemsize for each in problem.operands)
-    return f"{layout} {8 * problem.widest}-bit {traffic_class(moved)}"
+    return f"{layout} {8 * problem.max_itemsize}-bit {traffic_class(moved)}"
 
 
 def admits(problem: VaddProblem, card: Card, config: Config) -> bool:

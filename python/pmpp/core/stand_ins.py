@@ -22,7 +22,7 @@ class Unrecordable(Exception):
 
 
 class _Opaque:
-    def _refuse(self, *arguments: object) -> NoReturn:
+    def _refuse(*arguments: object) -> NoReturn:
         raise Unrecordable("the launch computes with a tensor or a float option on the host")
 
     __torch_function__: Any = classmethod(_refuse)

@@ -9,7 +9,7 @@ def product_of(problem: GroupedProblem, index: tuple[int, ...] = ()) -> Product:
     place = (0, 1), dict(enumerate(index, start=2))
     return product_at(problem, *place)._replace(
         b=view_at(problem.b_name, problem.b, *place).transposed(),
-        up=problem.up and view_at("up", problem.up, *place).transposed(),
+        up=view_at("up", problem.up, *place).transposed() if problem.up else None,
         offsets_stride=None if problem.offsets_stride is None else 4 * problem.offsets_stride,
         keeps_sums=problem.keeps_sums,
     )

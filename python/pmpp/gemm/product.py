@@ -247,8 +247,8 @@ def product_at(problem: MatmulProblem, axes: tuple[int, int], index: Mapping[int
         chunk=problem.chunk,
         batch_invariant=problem.batch_invariant,
         tf32=problem.uses_tf32,
-        bias=problem.bias and view_at("bias", problem.bias, axes, index),
-        residual=problem.residual and view_at("residual", problem.residual, axes, index),
+        bias=view_at("bias", problem.bias, axes, index) if problem.bias else None,
+        residual=view_at("residual", problem.residual, axes, index) if problem.residual else None,
         activation=problem.activation,
     )
 

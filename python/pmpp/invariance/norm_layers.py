@@ -32,7 +32,7 @@ def _from_first(x: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
     The mean of the differences is then rounded by far less than their spread.
     """
-    first = x[(..., *[slice(1)] * rank)].float()
+    first = x[(slice(None),) * (x.dim() - rank) + (slice(1),) * rank].float()
     return x - first, first
 
 

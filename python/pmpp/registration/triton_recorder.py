@@ -47,7 +47,8 @@ def record(call: Call, kernel: Kernel, out: Any) -> Plan | None:
 
     The kernels are compiled and loaded on the current device, and none is run.
     """
-    scratch, steps, thread = Scratch(), [], threading.get_ident()
+    scratch, thread = Scratch(), threading.get_ident()
+    steps: list[Step] = []
 
     def pointer(name: str, tensor: torch.Tensor | None) -> Pointer | None:
         if tensor is None:

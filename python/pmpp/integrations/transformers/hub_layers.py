@@ -10,7 +10,6 @@ and touches no layer. A descriptor on the layers' classes would break `torch.com
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 from unittest import mock

@@ -38,9 +38,9 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> Tensors:
 
 
 def _by_formula(options: tuple[float, bool], wants_mask: bool, *tensors: Any) -> tuple[Tensor, ...]:
+    grad, q, k, v, mask = tensors
     with unrouted(), no_autocast():
-        *grads, of_scores = derivatives.gradients(*tensors, *options)
-        mask = tensors[4]
+        *grads, of_scores = derivatives.gradients(grad, q, k, v, mask, *options)
         return (
             (*grads, of_scores.sum_to_size(mask.shape).to(mask.dtype)) if wants_mask else (*grads,)
         )
