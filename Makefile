@@ -1,25 +1,28 @@
-# Each target sets up what it needs in $(VENV). PYTEST_ARGS='-m "not slow"' leaves out the builds.
+# Each target sets up what it needs in $(VENV). PYTEST_ARGS is passed on to pytest.
 # TORCH=2.11 takes that torch, in an environment of its own; without it, pip takes the newest.
 PYTHON ?= python3
 VENV ?= .venv$(if $(TORCH),/torch-$(TORCH))
 PIN := $(if $(TORCH),"torch==$(TORCH).*")
 BIN := $(VENV)/bin
 TYPED := build/typed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist worksteal
 
-.PHONY: demo test test-gpu sanitize fuzz stress lint clean
+.PHONY: demo test test-all test-gpu sanitize fuzz stress lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
 
-# Most of the time goes to compilers. More workers would crowd a small GPU's memory.
+# Leaves out the builds and other slow tests. More workers would crowd a small GPU's memory.
 test: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses=4 --dist worksteal \
-		$(PYTEST_ARGS)
+	$(PYTEST) --maxprocesses=4 -m "not slow" $(PYTEST_ARGS)
+
+# In `make test test-all`, this runs only the tests that `test` left out.
+test-all: $(VENV)/.test
+	$(PYTEST) --maxprocesses=4 $(if $(filter test,$(MAKECMDGOALS)),-m slow) $(PYTEST_ARGS)
 
 # The GPU tests alone. Each worker holds about 1 GB of the card's memory for its context and caches.
 test-gpu: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m gpu -n auto --maxprocesses=16 --dist worksteal \
-		$(PYTEST_ARGS)
+	$(PYTEST) --maxprocesses=16 -m gpu $(PYTEST_ARGS)
 
 # The long checks on a GPU; see docs/testing.md. ARGS=--help lists their options.
 sanitize fuzz stress: $(VENV)/.test
