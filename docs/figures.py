@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pmpp.bench import saved
-from pmpp.bench.case import Measurement
+from pmpp.bench.case import Measurement, ratios
 from pmpp.bench.machine import OURS
-from pmpp.bench.report import Report, cell
+from pmpp.bench.report import Report, cell, distinct_backends
 
 DOCS = Path(__file__).parent
 RUN, CHART = DOCS / "run.json", DOCS / "speed.svg"
@@ -62,11 +62,6 @@ def _results(report: Report, prefix: str) -> dict[str, Measurement]:
     return {name: result for each in groups for name, result in report.results(each).items()}
 
 
-def _ratios(results: Iterable[Measurement], peer: str, backend: str = "auto") -> list[float]:
-    both = [each.seconds for each in results if {peer, backend} <= each.seconds.keys()]
-    return [seconds[peer] / seconds[backend] for seconds in both]
-
-
 def _timers(results: Iterable[Measurement]) -> str:
     return ", ".join(dict.fromkeys(each.timer for each in results if each.timer))
 
@@ -79,7 +74,7 @@ def _losses(report: Report) -> list[Loss]:
             Loss(seconds / result.seconds["auto"], name, peer, result)
             for name, result in report.results(group).items()
             for peer, seconds in result.seconds.items()
-            if group.timed and peer not in OURS and "auto" in result.seconds
+            if peer not in OURS and "auto" in result.seconds
         ]
         if losses and (worst := min(losses, key=lambda loss: loss.ratio)).ratio < _LOSS:
             found[worst.case] = worst
@@ -101,9 +96,9 @@ def headlines(report: Report) -> str:
     rows: list[Sequence[object]] = [["Work", "Cases", "Timed against", "Timer", "Mean", "Worst"]]
     for group, work, peer, peer_name in HEADLINES:
         results = _results(report, group).values()
-        if ratios := _ratios(results, peer):
-            figures = f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"
-            rows.append([work, len(ratios), peer_name, _timers(results), *figures])
+        if found := ratios(results, peer):
+            figures = f"{statistics.geometric_mean(found):.2f}", f"{min(found):.2f}"
+            rows.append([work, len(found), peer_name, _timers(results), *figures])
     return _table(rows)
 
 
@@ -135,7 +130,7 @@ def layers(report: Report) -> str:
     rows = [["Rows", *by_rows]]
     for backend in "auto", "triton":
         for name, summary in ("mean", statistics.geometric_mean), ("worst", min):
-            columns = (_ratios(results, "eager", backend) for results in by_rows.values())
+            columns = (ratios(results, "eager", backend) for results in by_rows.values())
             rows.append(
                 [f"{backend}, {name}", *(f"{summary(c):.2f}" if c else "" for c in columns)]
             )
@@ -147,17 +142,12 @@ def cases(report: Report, *prefixes: str) -> str:
     results = {
         name: result
         for group in report.groups
-        if group.name.startswith(prefixes) and group.timed and len(group.cases) <= _MOST_CASES
+        if group.name.startswith(prefixes) and len(group.cases) <= _MOST_CASES
         for name, result in report.results(group).items()
         if result.timer
     }
     seen = dict.fromkeys(name for each in results.values() for name in each.seconds)
-    names = [name for name in ("auto", "cuda", "triton") if name in seen]
-    if all(
-        e.seconds["cuda"] == e.seconds.get("auto") for e in results.values() if "cuda" in e.seconds
-    ):
-        names = [name for name in names if name != "cuda"]
-    names += [name for name in seen if name not in OURS]
+    names = distinct_backends(results.values()) + [name for name in seen if name not in OURS]
     rows = [[case, each.timer, *(cell(each, n) for n in names)] for case, each in results.items()]
     return _table([["Case", "Timer", *names], *rows])
 

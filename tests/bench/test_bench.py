@@ -32,7 +32,7 @@ class FixedTimers:
         return FixedTimers.cold({name: partial(f, *operands) for name, f in functions.items()})
 
     @staticmethod
-    def graph(calls, budget=None, evict=True):
+    def graph(calls, budget=None):
         return FixedTimers.cold({name: turns[-1] for name, turns in calls.items()})
 
     @staticmethod
@@ -97,12 +97,12 @@ def test_every_case_runs_and_passes_its_check(bench, op):
 
 
 def test_table_and_verdicts(bench, capsys):
-    _, saved = bench("--group", "vadd-dense", "vadd-graph")
+    _, saved = bench("--group", "vadd-dense", "vadd-layouts")
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "vadd 1024x1024 model 5.00 (2.00) 20.00 10.00 auto 0.00 TB/s, 31% of peak" in lines
-    assert "met: auto against best: minimum >= 1.2 (got 2.000)" in lines
+    assert "met: auto against best: minimum >= 0.98 (got 2.000)" in lines
     assert "not measured: cuda against eager: minimum >= 0.98" in lines
-    assert len(saved["cases"]) == 6
+    assert len(saved["cases"]) == 13
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_shape_too_large_for_the_card(bench, capsys):
 def test_saved_run_prints_and_draws_as_the_run_did(bench, capsys, tmp_path):
     pytest.importorskip("matplotlib")
     charts = [tmp_path / "run.svg", tmp_path / "loaded.svg"]
-    bench("--group", "vadd-graph", "vadd-host", "--no-compiled", "--plot", str(charts[0]))
+    bench("--group", "vadd-dense", "vadd-host", "--no-compiled", "--plot", str(charts[0]))
     printed = capsys.readouterr().out
     cli.main(["bench", "--load", str(tmp_path / "results.json"), "--plot", str(charts[1])])
     assert capsys.readouterr().out == printed

@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 import pytest
 
 from pmpp import cli
-from pmpp.bench import ratios, saved
-from pmpp.bench.case import Measurement
-from pmpp.bench.report import Report, Section
+from pmpp.bench import saved
+from pmpp.bench.case import Measurement, ratios
+from pmpp.bench.report import Report, Section, distinct_backends
 
 SAMPLE = Path(__file__).parents[1] / "data" / "bench-format-1.json"
 
@@ -93,24 +93,22 @@ def test_damaged_file_gets_one_line(tmp_path, capsys, old, new, message):
     assert "run.json" in line and message in line
 
 
-def test_few_cases_get_a_row_each():
-    rows = ratios.rows(saved.decode(SAMPLE.read_bytes()))
-    assert [(row.label, row.ratios("triton", "eager"), row.failed("auto")) for row in rows] == [
-        ("vadd win", [2], False),
-        ("vadd loss", [0.25], False),
-        ("sort wrong", [], True),
-    ]
-    assert ratios.lanes(rows) == {"auto": "auto (cuda)", "triton": "triton"}
+def test_few_cases_get_a_row_each(chart):
+    report = saved.decode(SAMPLE.read_bytes())
+    rows = {label: ratios(row, "eager", "triton") for label, row in chart.rows(report).items()}
+    assert rows == {"vadd win": [2], "vadd loss": [0.25], "sort wrong": []}
+    assert distinct_backends(report.cases.values()) == ["auto", "triton"]
+    assert "failed" in [text.get_text() for text in chart.draw(report).axes[0].texts]
 
 
 def test_chart_marks_losses_on_a_log_axis(chart):
-    page, panel = chart.draw(many_cases()).axes
-    texts = [(text.get_text(), text.get_color() == chart._LOSS) for text in page.texts]
-    assert ("op-1 (15)", False) in texts
+    (panel,) = chart.draw(many_cases()).axes
+    texts = [(text.get_text(), text.get_color() == chart._LOSS) for text in panel.texts]
+    assert [each.get_text() for each in panel.get_yticklabels()] == ["op-0 (15)", "op-1 (15)"]
     assert texts[-3:] == [("0.25", True), ("0.50", True), ("1.00", False)]
     assert panel.get_xscale() == "log" and panel.get_xlim()[0] < 0.25
     dots = [list(line.get_xdata()) for line in panel.lines if line.get_marker() == "o"]
-    assert dots == [[1, 0.5, 0.25] * 5] * 2
+    assert [*filter(None, dots)] == [[1, 0.5, 0.25] * 5] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A case is one piece of work that several contenders do; a measurement is what came of it."""
 
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from pmpp.bench.machine import OURS, Machine
 
-#: Of the largest expected value: a few roundings in 16 bits, and far below TF32's error in fp32.
+#: Shares of the largest expected value. They allow a few roundings in 16 bits, but not TF32.
 _TOLERANCE = {
     torch.float16: 3e-3,
     torch.bfloat16: 2.4e-2,
@@ -25,7 +25,7 @@ class Measurement:
 
     timer: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)
-    #: The cold timer's reading, for cases that went on to another.
+    #: The cold timer's reading, for a call so short that the model timer then timed it.
     cold_seconds: dict[str, float] = field(default_factory=dict)
     bytes_moved: int | None = None
     flops: int | None = None
@@ -55,6 +55,12 @@ class Measurement:
         return min((time for name, time in self.seconds.items() if name not in OURS), default=None)
 
 
+def ratios(results: Iterable[Measurement], peer: str, backend: str = "auto") -> list[float]:
+    """The peer's time over the back end's, for each result that has both."""
+    both = [each.seconds for each in results if {peer, backend} <= each.seconds.keys()]
+    return [seconds[peer] / seconds[backend] for seconds in both]
+
+
 class Case:
     """The base of all cases. Subclasses are frozen dataclasses."""
 
@@ -73,7 +79,7 @@ class Case:
         missing = [name for name in self.packages if not importlib.util.find_spec(name)]
         return f"it needs `pip install {' '.join(missing)}`" if missing else None
 
-    def precompile_job(self, machine: Machine) -> Callable[[Machine], None] | None:
+    def precompile_job(self, machine: Machine) -> Callable[[Machine], object] | None:
         """What a worker process can run to fill the compilers' caches for this case."""
         return None
 

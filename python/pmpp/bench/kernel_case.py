@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -11,7 +11,6 @@ from pmpp.bench import timing
 from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.machine import OURS, Machine
 from pmpp.catalog import OPS
-from pmpp.torch_private.measuring import fill_inductor_cache
 
 #: Below this, the 4 µs that events add would hide real differences.
 SHORT_SECONDS = 60e-6
@@ -41,12 +40,12 @@ class KernelCase(Case):
     allowed_bytes: int = 0
     #: The usual size of a result's elements, if all of them may be far smaller by chance.
     scale: float = 0
-    #: None is "cold", and then "model" if the call is short. A "chain" has its operands in L2.
-    timer: Literal["cold", "model", "chain"] | None = None
+    #: With None the cold timer runs first, and the model timer follows if the call is short.
+    timer: Literal["cold", "model"] | None = None
     #: Whether compiled torch is a peer, which costs about a second.
     compiled: bool = True
     backends: tuple[str, ...] = OURS
-    #: For a case among hundreds: the fewest samples, and no call with `out=`.
+    #: For a case among hundreds. It takes the fewest samples, and makes no call with `out=`.
     is_brief: bool = False
 
     def brief(self) -> "KernelCase":
@@ -66,7 +65,7 @@ class KernelCase(Case):
         calls = result.correct({n: partial(f, *operands) for n, f in functions.items()}, check)
         for name in [name for name in calls if name in OURS and not self.is_brief]:
             with result.attempt(name):
-                # Poisoned, since fresh memory may still hold the last contender's right answer.
+                # It starts as NaN, since fresh memory may hold the last contender's answer.
                 out = torch.full_like(expected, torch.nan if expected.is_floating_point() else 0)
                 extra = machine.extra_bytes(partial(calls[name], out=out))
                 check(out)
@@ -79,25 +78,11 @@ class KernelCase(Case):
             if shared and seconds:
                 seconds["auto"] = seconds[behind_auto]
 
-    def precompile_job(self, machine: Machine) -> Callable[[Machine], None] | None:
-        compiles = self._runs_triton(machine) or (machine.compiled and self.compiled)
-        return self._precompile if compiles else None
-
-    def _precompile(self, machine: Machine) -> None:
-        """Fills the compilers' caches on disk, while other processes are using the GPU.
-
-        Inductor must therefore time nothing here, or it would save a poor choice: its kernels are
-        compiled but not run, and products are left out because it times whether to pad them.
-        """
-        operands = self.operands(machine)
-        if self._runs_triton(machine):
-            self.ours(*operands, backend="triton")
-        if machine.compiled and self.compiled and self.flops is None:
-            machine.compile(self.expression, backend=_compile_only)(*operands)
-
-    def _runs_triton(self, machine: Machine) -> bool:
+    def precompile_job(self, machine: Machine) -> Callable[[Machine], object] | None:
         names = set(self.backends) & set(machine.backends)
-        return "triton" in names or ("auto" in names and OPS[self.name.split()[0]].cuda is None)
+        if "triton" in names or ("auto" in names and OPS[self.name.split()[0]].cuda is None):
+            return lambda machine: self.ours(*self.operands(machine), backend="triton")
+        return None
 
     def _contenders(self, machine: Machine) -> dict[str, Function]:
         functions: dict[str, Function] = {
@@ -118,10 +103,6 @@ class KernelCase(Case):
         result: Measurement,
     ) -> None:
         timers, budget = machine.timers, 0 if self.is_brief else _BUDGET_SECONDS
-        if self.timer == "chain":
-            turns = {name: [partial(each, *operands)] for name, each in functions.items()}
-            result.timer, result.seconds = "chain", timers.graph(turns, budget, evict=False)
-            return
         if self.timer != "model":
             calls = {name: partial(each, *operands) for name, each in functions.items()}
             # One eager call is launched well within a fifth of the usual head start.
@@ -132,8 +113,3 @@ class KernelCase(Case):
                 return
         result.timer, result.cold_seconds, result.seconds = "model", result.seconds, {}
         result.seconds = timers.model(functions, *operands, budget=budget / 2)
-
-
-def _compile_only(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    fill_inductor_cache(graph, inputs)
-    return graph.forward

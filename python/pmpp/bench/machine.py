@@ -45,8 +45,8 @@ class Machine:
         op = OPS[op_name]
         return backends.choose(op, "auto", torch.empty(0, device=self.device).device)
 
-    def compile(self, function: Callable[..., Any], backend: Any = "inductor") -> Any:
-        """Specialised to exact shapes, and an error rather than a quiet return to eager."""
+    def compile(self, function: Callable[..., Any], backend: str = "inductor") -> Any:
+        """Compiles for exact shapes. A graph break raises, so eager code is never timed."""
         return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
     @contextmanager

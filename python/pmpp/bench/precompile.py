@@ -1,17 +1,15 @@
 """Compiles the cases' kernels in parallel, before any timing starts."""
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import random
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from pmpp.bench.case import Case
 from pmpp.bench.groups import CASES
 from pmpp.bench.machine import Machine
 from pmpp.bench.run import note
@@ -51,19 +49,6 @@ def in_background(names: Iterable[str], machine: Machine) -> Iterator[None]:
                 note(f"  could not compile {name} ahead: {error!r}")
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def start_libraries(cases: Sequence[Case], machine: Machine) -> None:
-    """Pays for imports and for Inductor's first compile, which take seconds."""
-    cases = [case for case in cases if not case.why_skipped(machine)]
-    try:
-        for package in {name for case in cases for name in case.packages}:
-            importlib.import_module(package)
-        if machine.compiled and any(case.compiled for case in cases):
-            with machine.fresh():
-                machine.compile(lambda x: x + 1)(machine.random(8, dtype=torch.float32))
-    except Exception as error:  # Only the cases that need the broken library should fail.
-        note(f"  could not start a library ahead: {error!r}")
 
 
 @contextlib.contextmanager

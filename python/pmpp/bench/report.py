@@ -1,11 +1,12 @@
 """The results of a run, and their tables. The fields here are the layout of the JSON file."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from pmpp.bench.case import Measurement
 from pmpp.bench.machine import OURS
-from pmpp.bench.targets import MEMORY_SUFFIX, Verdict
+from pmpp.bench.targets import Verdict
 
 #: A longer table shows only its worst rows.
 _MOST_ROWS, _WORST_ROWS = 200, 12
@@ -19,11 +20,6 @@ class Section:
     title: str
     cases: list[str]
     targets: list[Verdict]
-
-    @property
-    def timed(self) -> bool:
-        """A memory group's cases are shown under other groups."""
-        return not self.name.endswith(MEMORY_SUFFIX)
 
 
 @dataclass
@@ -43,18 +39,19 @@ class Report:
     def failed_cases(self) -> list[str]:
         return [name for name, result in self.cases.items() if result.errors]
 
+    def machine(self) -> str:
+        installed = (f"{name} {number}" for name, number in self.versions.items() if number)
+        return f"{self.card['name']}; {', '.join(installed)}"
+
     def heading(self) -> str:
-        installed = ", ".join(
-            f"{name} {number}" for name, number in self.versions.items() if number
-        )
-        return (
-            f"{self.card['name']}; {installed}\n"
+        key = (
             "Times are in microseconds unless marked. In brackets: the best peer's time over ours."
         )
+        return f"{self.machine()}\n{key}"
 
     def section(self, group: Section) -> str:
         lines = ["", f"{group.name}: {group.title}"]
-        if group.timed and self.results(group):
+        if self.results(group):
             lines += self._table(group)
             if (count := len(self.results(group))) > _MOST_ROWS:
                 lines.append(f"  These are the worst of {count} cases; --json saves them all.")
@@ -94,14 +91,21 @@ class Report:
         if name and result.flops:
             return f"{name} {result.flops / result.seconds[name] / 1e12:.1f} TFLOP/s"
         if name and result.bytes_moved:
-            rate, peak = (
-                result.bytes_moved / result.seconds[name],
-                self.card.get("peak_bytes_per_second"),
-            )
-            return f"{name} {rate / 1e12:.2f} TB/s" + (
-                f", {rate / peak:.0%} of peak" if peak else ""
-            )
+            rate = result.bytes_moved / result.seconds[name]
+            peak = self.card.get("peak_bytes_per_second")
+            share = f", {rate / peak:.0%} of peak" if peak else ""
+            return f"{name} {rate / 1e12:.2f} TB/s{share}"
         return ""
+
+
+def distinct_backends(results: Collection[Measurement]) -> list[str]:
+    """The back ends that ran. CUDA is left out if "auto" has all the same times."""
+    seen = {name for each in results for name in (*each.seconds, *each.errors)}
+    timed = [each.seconds for each in results if "cuda" in each.seconds]
+    has_failed = any("cuda" in each.errors for each in results)
+    if not has_failed and all(each["cuda"] == each.get("auto") for each in timed):
+        seen.discard("cuda")
+    return [name for name in ("auto", "cuda", "triton") if name in seen]
 
 
 def _standing(result: Measurement) -> float:

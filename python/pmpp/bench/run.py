@@ -9,7 +9,7 @@ from pmpp.bench.machine import Machine, versions
 from pmpp.bench.report import Report, Section
 from pmpp.bench.targets import Group
 
-#: A run that is killed loses no more than this, or than its last group.
+#: Results are saved this often, and after each group, so that a killed run loses little.
 _SAVE_SECONDS = 5
 
 

@@ -9,7 +9,6 @@ from pmpp.bench.case import Case, Measurement
 from pmpp.bench.machine import OURS
 
 BOTH = ("cuda", "triton")
-MEMORY_SUFFIX = "-memory"
 
 
 @dataclass(frozen=True)
@@ -100,14 +99,6 @@ class Group:
 
 def mean_and_floor(mean: float, floor: float, peer: str = "eager") -> list[Speed]:
     return [Speed("geometric mean", mean, peer), Speed("minimum", floor, peer)]
-
-
-def memory_group(op: str, groups: Sequence[Group], allowance: str) -> Group:
-    """Holds every case of `groups` to its allowance, in all back ends."""
-    cases = {case.name: case for group in groups for case in group.cases}
-    return Group(
-        op + MEMORY_SUFFIX, "Memory of calls with out=", [*cases.values()], [Memory(allowance)]
-    )
 
 
 def _without_value(text: str, results: Sequence[Measurement], needed: Sequence[str]) -> Verdict:

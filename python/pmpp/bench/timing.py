@@ -37,11 +37,11 @@ _ALIGNMENT = 512
 _CACHED_BYTES = 3 << 30
 #: Few enough that the launch queue never fills and blocks the host.
 HOST_CALLS = 200
-#: Enough that a contender mostly finds the caches as it left them, and not as its rival did.
+#: With several calls in a row, most find the CPU's caches warm from their own contender.
 CPU_CALLS = 3
-#: Bounds on the samples of one contender: a usable median against GPU time.
+#: The samples of one contender. Fewer give a noisy median, and more waste time.
 MIN_ROUNDS, MAX_ROUNDS = 7, 101
-#: Makes one time of a contender's samples. On a GPU that others use, `min` is the better choice.
+#: Reduces a contender's samples to one time. On a GPU that others use, `min` is the better choice.
 SUMMARY: Callable[[list[float]], float] = statistics.median
 
 
@@ -72,7 +72,7 @@ def model(
         name: _capture(functools.partial(steps, function), 1, MODEL_CALLS)
         for name, function in functions.items()
     }
-    return {name: each / MODEL_CALLS for name, each in _replay(graphs, budget, True).items()}
+    return {name: each / MODEL_CALLS for name, each in _replay(graphs, budget).items()}
 
 
 def cold(
@@ -90,15 +90,13 @@ def cold(
     return _between_events(calls, prepare, budget)
 
 
-def graph(
-    calls: Mapping[Name, Sequence[Call]], budget: float = 0.05, *, evict: bool = True
-) -> dict[Name, float]:
+def graph(calls: Mapping[Name, Sequence[Call]], budget: float = 0.05) -> dict[Name, float]:
     """GPU time per call in a chain: the same op back to back in a replayed graph.
 
     pmpp's kernels overlap each other there, which few programs allow; `model` is the fair timer.
     Each contender is one call per set of operands, and the graph goes through them in turn:
     `rotation` says how many sets keep L2 from helping. Twenty small sets still fit in L2, so
-    `evict` clears it before each replay.
+    it is flushed before each replay.
     """
 
     def steps(turns: Sequence[Call], length: int) -> None:
@@ -113,7 +111,7 @@ def graph(
         name: _capture(functools.partial(steps, turns), len(turns), lengths[name])
         for name, turns in calls.items()
     }
-    return {name: each / lengths[name] for name, each in _replay(graphs, budget, evict).items()}
+    return {name: each / lengths[name] for name, each in _replay(graphs, budget).items()}
 
 
 def rotation(operand_bytes: int) -> int:
@@ -193,11 +191,9 @@ def _capture(steps: Callable[[int], None], warm_up: int, length: int) -> torch.c
     return captured
 
 
-def _replay(
-    graphs: Mapping[Name, torch.cuda.CUDAGraph], budget: float, evict: bool
-) -> dict[Name, float]:
-    """Evicts by reading, which leaves nothing to write back."""
-    flush = torch.empty(FLUSH_BYTES // 4 if evict else 1, dtype=torch.float32, device="cuda")
+def _replay(graphs: Mapping[Name, torch.cuda.CUDAGraph], budget: float) -> dict[Name, float]:
+    """L2 is flushed by a read, which leaves no dirty lines for the timed call to write back."""
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
 
     def prepare() -> None:
         # A graph is one launch, so the host needs less of a head start.

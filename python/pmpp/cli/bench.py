@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from pmpp.bench import precompile, ratios, saved
+from pmpp.bench import precompile, saved
 from pmpp.bench.groups import GROUPS, matmul
 from pmpp.bench.machine import OURS, Machine
 from pmpp.bench.report import Report, Section
@@ -132,10 +132,9 @@ def _measure(arguments: argparse.Namespace) -> Report:
             output.write(arguments.json, saved.encode(report))
 
     note("Compiling kernels...")
-    cases = {case.name: case for group in groups for case in group.cases}
+    cases = dict.fromkeys(case.name for group in groups for case in group.cases)
     with precompile.in_background(cases, machine):
         machine = replace(machine, backends=_usable(backends, required=bool(arguments.backend)))
-        precompile.start_libraries(list(cases.values()), machine)
     return run_groups(groups, machine, save)
 
 
@@ -170,7 +169,7 @@ def _check_plot(path: Path, json_path: Path | None) -> None:
 def _plot(report: Report, path: Path) -> None:
     from pmpp.bench import chart
 
-    if not ratios.rows(report):
+    if not chart.rows(report):
         raise CommandFailed("nothing to draw: no case was timed beside eager or compiled torch")
     output.write(path, chart.render(report, path.suffix[1:].lower()))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -22,10 +21,3 @@ def steady_compiler() -> Iterator[None]:
 
     with autograd.patch(enable_autograd_cache=False), inductor.patch(compile_threads=1):
         yield
-
-
-def fill_inductor_cache(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:
-    """Compiles `graph` and does not run it, which `torch.compile` always would."""
-    from torch._inductor.compile_fx import compile_fx
-
-    compile_fx(graph, inputs)

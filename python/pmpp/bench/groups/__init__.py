@@ -2,35 +2,22 @@
 
 from pmpp.bench.groups import (
     attention,
+    converted,
     cpu,
     experts,
-    fusing,
     grayscale,
+    host,
     invariance,
     matmul,
-    models,
-    new_shapes,
     products,
     submissions,
     sweeps,
-    training,
     vadd,
 )
 
-GROUPS = (
-    *invariance.GROUPS,
-    *products.GROUPS,
-    *experts.GROUPS,
-    *fusing.GROUPS,
-    *new_shapes.GROUPS,
-    *training.GROUPS,
-    *attention.GROUPS,
-    *vadd.GROUPS,
-    *grayscale.GROUPS,
-    *sweeps.GROUPS,
-    *matmul.GROUPS,
-    *models.GROUPS,
-    *cpu.GROUPS,
-    *submissions.GROUPS,
+_MODULES = (
+    *(invariance, products, experts, converted, host, attention),
+    *(vadd, grayscale, sweeps, matmul, cpu, submissions),
 )
+GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)
 CASES = {case.name: case for group in GROUPS for case in group.cases}

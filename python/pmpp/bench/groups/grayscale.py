@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 import pmpp
-from pmpp.bench.host_case import SIDE, Call, HostCase, squares
 from pmpp.bench.kernel_case import Function, KernelCase
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import BOTH, Group, Speed, memory_group
+from pmpp.bench.targets import BOTH, Group, Memory, Speed
 
 LARGE = 8192
 WEIGHTS = (0.2989, 0.5870, 0.1140)
@@ -59,17 +58,9 @@ def _odd_crop(machine: Machine) -> list[torch.Tensor]:
     return [machine.random(LARGE, LARGE, 3, dtype=torch.uint8)[1:-1, 3:-2]]
 
 
-def _host_with_out(machine: Machine) -> tuple[Call, Call, torch.Tensor]:
-    a, b, c = squares(machine, 3)
-    image = machine.random(SIDE, SIDE, 3, dtype=c.dtype)
-    return (
-        lambda: torch.ops.pmpp.grayscale(image, out=c),
-        lambda: torch.add(a, b, out=c),
-        expression()(image),
-    )
+_MEMORY = Memory("out")
 
-
-_KERNELS = [
+GROUPS = [
     Group(
         "grayscale-fp32",
         "Interleaved fp32, against the weighted sum in eager and compiled torch",
@@ -77,7 +68,7 @@ _KERNELS = [
             _case(f"fp32 {side}x{side}", (side, side, 3), torch.float32)
             for side in (512, 1024, 2048, 4096, 8192, 16384)
         ],
-        [Speed("minimum", 0.98, "compiled", backend) for backend in BOTH],
+        [*(Speed("minimum", 0.98, "compiled", backend) for backend in BOTH), _MEMORY],
     ),
     Group(
         "grayscale-uint8",
@@ -89,7 +80,7 @@ _KERNELS = [
                 ("uint8 32 frames of 1080p", (32, 1080, 1920, 3)),
             ]
         ],
-        [Speed("minimum", 1.05, "best"), Speed("minimum", 10, "torchvision")],
+        [Speed("minimum", 1.05, "best"), Speed("minimum", 10, "torchvision"), _MEMORY],
     ),
     Group(
         "grayscale-layouts",
@@ -107,17 +98,6 @@ _KERNELS = [
             _case("fp16", (LARGE, LARGE, 3), torch.float16),
             _case("fp32 planar", (3, LARGE, LARGE), torch.float32, channel_dim=0),
         ],
-        [Speed("minimum", 0.98, "best")],
-    ),
-]
-
-GROUPS = [
-    *_KERNELS,
-    memory_group("grayscale", _KERNELS, "out"),
-    Group(
-        "grayscale-host",
-        "Host cost against torch.add",
-        [HostCase("torch.ops.pmpp.grayscale(image, out=c)", _host_with_out)],
-        [Speed("minimum", 0.85, "eager")],
+        [Speed("minimum", 0.98, "best"), _MEMORY],
     ),
 ]

@@ -8,10 +8,9 @@ from functools import partial
 import torch
 
 import pmpp
-from pmpp.bench.host_case import Call, HostCase, squares
 from pmpp.bench.kernel_case import Function, KernelCase
 from pmpp.bench.machine import Machine, short_name
-from pmpp.bench.targets import Group, Speed, memory_group
+from pmpp.bench.targets import Group, Memory, Speed
 from pmpp.core.geometry import round_up
 
 _LARGE = [(2048, 3072, 2048), (4096, 5120, 4096), (8192, 8192, 8192)]
@@ -55,7 +54,7 @@ def of_shapes(shapes: Iterable[tuple[int, int, int]]) -> Group:
 
 
 def bytes_to_measure(m: int, n: int, k: int) -> int:
-    """A shape's operands and one copy; two results, and three of their size to compare them."""
+    """Counts the operands twice, two results, and three temporaries that compare those."""
     return 2 * (2 * (m + n) * k + 5 * m * n)
 
 
@@ -89,32 +88,9 @@ def _split_k(m: int, n: int, k: int) -> KernelCase:
     )
 
 
-def _host_with_out(machine: Machine) -> tuple[Call, Call, torch.Tensor]:
-    a, b, c = squares(machine, 3)
-    return lambda: torch.ops.pmpp.matmul(a, b, out=c), lambda: torch.mm(a, b, out=c), a @ b
+_MEMORY = Memory("out and, where needed, one copy or the partial sums")
 
-
-def _host_function(machine: Machine) -> tuple[Call, Call, torch.Tensor]:
-    a, b = squares(machine, 2)
-    return lambda: pmpp.matmul(a, b), lambda: torch.mm(a, b), a @ b
-
-
-def _host_triton(op: str, machine: Machine) -> tuple[Call, Call, torch.Tensor]:
-    a, b, c = squares(machine, 3)
-    weights, offsets = torch.stack([b, c]), a.new_tensor([1, len(a)], dtype=torch.int32)
-    q, k, v = (each[None, None] for each in (a, b, c))
-    attention = torch.ops.pmpp._attention.default
-    calls: dict[str, Function] = {
-        "matmul": partial(pmpp.matmul, a, b),
-        "gated_matmul": partial(pmpp.gated_matmul, a, b, c),
-        "grouped_matmul": partial(pmpp.grouped_matmul, a, weights, offsets),
-        "attention": lambda backend: attention(q, k, v, scale=0.125, backend=backend)[0],
-    }
-    expected = calls[op](backend="torch")
-    return partial(calls[op], backend="triton"), lambda: torch.matmul(a, b), expected
-
-
-_KERNELS = [
+GROUPS = [
     Group(
         "matmul-large",
         "Large 16-bit products, a batch, and a long K that may be split, against cuBLAS",
@@ -128,7 +104,7 @@ _KERNELS = [
             product(1024, 1024, 128, torch.bfloat16, batch=64),
             _split_k(256, 256, 65536),
         ],
-        [Speed("minimum", 1.0, "eager"), Speed("geometric mean", 0.88, "eager", "triton")],
+        [Speed("minimum", 1.0, "eager"), Speed("geometric mean", 0.88, "eager", "triton"), _MEMORY],
     ),
     Group(
         "matmul-unaligned",
@@ -145,7 +121,7 @@ _KERNELS = [
             _unaligned(5000, 4095, 4095),
             _unaligned(3000, 4096, 4100),
         ],
-        [Speed("geometric mean", 4, "eager"), Speed("geometric mean", 1.05, "compiled")],
+        [Speed("geometric mean", 4, "eager"), Speed("geometric mean", 1.05, "compiled"), _MEMORY],
     ),
     Group(
         "matmul-epilogue",
@@ -164,36 +140,13 @@ _KERNELS = [
                 residual=True,
             ),
         ],
-        [Speed("minimum", 1.3, "best")],
+        [Speed("minimum", 1.3, "best"), _MEMORY],
     ),
     Group(
         "matmul-fp32",
         "True fp32, against cuBLAS",
         # Twice the operands' size, of which their bf16x3 splits take three quarters.
         [replace(product(4096, 4096, 4096, torch.float32), allowed_bytes=2 * 2 * 4 * 4096**2)],
-        [Speed("minimum", 1.5, "eager")],
-    ),
-]
-
-GROUPS = [
-    *_KERNELS,
-    memory_group("matmul", _KERNELS, "out and, where needed, one copy or the partial sums"),
-    Group(
-        "matmul-host",
-        "Host cost against torch.mm",
-        [
-            HostCase("torch.ops.pmpp.matmul(a, b, out=c)", _host_with_out),
-            HostCase("pmpp.matmul(a, b)", _host_function),
-        ],
-        [Speed("minimum", 1.2, "eager")],
-    ),
-    Group(
-        "matmul-host-triton",
-        "Host cost of the Triton back end's products and attention, against torch.matmul",
-        [
-            HostCase(f'{op}, backend="triton"', partial(_host_triton, op), ("triton",))
-            for op in ("matmul", "gated_matmul", "grouped_matmul", "attention")
-        ],
-        [Speed("minimum", 0.9, "eager", "triton")],
+        [Speed("minimum", 1.5, "eager"), _MEMORY],
     ),
 ]

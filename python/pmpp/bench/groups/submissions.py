@@ -1,9 +1,7 @@
 """The KernelBot files: their time beside the library's, and the CUDA ones' time to build."""
 
-import atexit
 import functools
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -31,11 +29,6 @@ _TIMED: dict[str, list[Sizes]] = {
     "grayscale": squares(512, 8192),
     "matmul": [(128, 128, 128), (4096, 5120, 4096)],
 }
-_TORCH: dict[str, Callable[..., torch.Tensor]] = {
-    "vadd": torch.add,
-    "grayscale": lambda rgb: (rgb * rgb.new_tensor([0.2989, 0.5870, 0.1140])).sum(-1),
-    "matmul": torch.matmul,
-}
 
 # Prints the seconds from the file's import to the end of its first call at every size.
 _FIRST_RUN = """
@@ -52,11 +45,9 @@ print(time.perf_counter() - start)
 
 
 @functools.cache
-def _folder() -> str:
+def _folder() -> tempfile.TemporaryDirectory[str]:
     """For this run's files and builds. It starts empty, so that builds are cold."""
-    folder = tempfile.mkdtemp(prefix="pmpp-submissions-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    return tempfile.TemporaryDirectory(prefix="pmpp-submissions-", ignore_cleanup_errors=True)
 
 
 @functools.cache
@@ -73,7 +64,7 @@ def _first_runs() -> dict[str, subprocess.CompletedProcess[str]]:
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     with ThreadPoolExecutor(len(SIZES)) as pool:
-        return dict(zip(SIZES, pool.map(partial(run, folder=_folder()), SIZES), strict=True))
+        return dict(zip(SIZES, pool.map(partial(run, folder=_folder().name), SIZES), strict=True))
 
 
 def _build_seconds(op: str) -> float:
@@ -104,11 +95,14 @@ class BuildCase(Case):
 
 @dataclass(frozen=True)
 class FileCase(Case):
-    name: str
     op: str
     sizes: Sizes
     timer: str
     backends: tuple[str, ...]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.op} {'x'.join(map(str, self.sizes))}, {self.backends[0]} file"
 
     def measure(self, machine: Machine, result: Measurement) -> None:
         (backend,) = self.backends
@@ -117,15 +111,15 @@ class FileCase(Case):
             machine.random(*shape, dtype=dtype) for shape in shapes_of(self.op, self.sizes)
         )
         *inputs, out = data
-        expected = _TORCH[self.op](*inputs)
+        expected = getattr(pmpp, self.op)(*inputs, backend="torch")
 
         def check(actual: torch.Tensor) -> None:
             compare(actual, expected)
             out.fill_(torch.nan)  # The next contender writes the same tensor.
 
-        with mock.patch.dict(os.environ, TORCH_EXTENSIONS_DIR=_folder()):
+        with mock.patch.dict(os.environ, TORCH_EXTENSIONS_DIR=_folder().name):
             library = partial(getattr(pmpp, self.op), *inputs, out=out, backend=backend)
-            # Naming the back end costs the library host time, so it is spared that if it can be.
+            # A `backend` argument costs host time, so it is left out if "auto" runs that back end.
             if "auto" in machine.backends and machine.behind_auto(self.op) == backend:
                 library = partial(getattr(pmpp.kernelbot, self.op), data)
             file = partial(_custom_kernel(self.op, backend), data)
@@ -145,13 +139,7 @@ GROUPS = [
             f"submission-{backend}",
             "KernelBot files against the library's same back end",
             [
-                FileCase(
-                    f"{op} {'x'.join(map(str, sizes))}, {backend} file",
-                    op,
-                    sizes,
-                    timer,
-                    (backend,),
-                )
+                FileCase(op, sizes, timer, (backend,))
                 for op in _TIMED
                 for sizes, timer in zip(_TIMED[op], ("wall", "cold"), strict=True)
             ],

@@ -15,7 +15,7 @@ from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Speed
 
 COUNT = 500
-#: Of the larger of an op's input and its result. Rounding a size up may double it.
+#: Bounds on the larger of an op's input and its result. Rounding a size up may double it.
 _LEAST_BYTES, _MOST_BYTES = 1 << 20, 48 << 20
 _FLOATS = [*[torch.float16, torch.bfloat16, torch.float32] * 2, torch.float64]
 _INTEGERS = [torch.uint8, torch.int16, torch.int32, torch.int64]
