@@ -1,5 +1,5 @@
-// The invariance mode's busiest routes, for their plainest calls, with no Python. These kernels lie
-// on top of those of `pmpp.invariance`, which define the routes, and hand them every other call.
+// The invariance mode's most used routes, in C++. These kernels override the Python kernels of
+// `pmpp.invariance`, serve the common forms of a call, and hand all other forms to Python.
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -69,7 +69,7 @@ Tensor product(const Tensor& a, const Tensor& b, const Tensor* bias) {
   return call(matmul, a, b, bias ? IValue(*bias) : IValue(), IValue(), IValue(), IValue(), true);
 }
 
-// The same in torch's ops, for autograd to record.
+// The same product through `mm` or `addmm`, so that autograd records it.
 Tensor recorded_product(const Tensor& a, const Tensor& b, const Tensor* bias) {
   if (!can_multiply(a, b, bias)) return {};
   at::DimVector shape(a.sizes());
@@ -83,7 +83,7 @@ Tensor mm(Arguments arguments) {
   return a.dim() == 2 && b.dim() == 2 ? product(a, b, nullptr) : Tensor();
 }
 
-// Only the outer product, by which models turn positions into angles.
+// Serves only the outer product, with which rotary embeddings compute their angles.
 Tensor bmm(Arguments arguments) {
   const Tensor &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
   const bool is_outer = a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0) && a.size(2) == 1 &&
@@ -175,7 +175,7 @@ Tensor softmax(Arguments arguments) {
 struct Entry {
   const char *name, *overload;
   Route route;
-  // Whether it has no derivative of its own, so that Python has taken the autograd key too.
+  // A composite op has no derivative of its own, so its autograd key is overridden too.
   bool is_composite = false;
 };
 
@@ -192,7 +192,7 @@ constexpr Entry kRoutes[] = {
     {"_log_softmax", "", softmax<true>},
 };
 
-// One of `kRoutes` as it is installed, with the Python kernels that it lies on.
+// One of `kRoutes` as it is installed, with the Python kernels that it overrides.
 struct Installed {
   c10::OperatorHandle op;
   Route route;

@@ -19,7 +19,7 @@ struct Divider {
     return (__umulhi(value, multiplier) + value) >> shift;
   }
 
-  // Takes the lowest digit, in base `divisor`, off `value`.
+  // Divmod: returns the remainder, and leaves the quotient in `value`.
   __device__ __forceinline__ uint32_t take(uint32_t& value) const {
     const uint32_t rest = quotient(value), digit = value - rest * divisor;
     value = rest;

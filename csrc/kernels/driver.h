@@ -32,10 +32,6 @@ class Launcher {
 
   // Defined in call.cpp.
   void operator()(const void* params, const Call& call) const;
-  template <typename Handle>
-  void operator()(const void* params, Handle* handle) const {
-    (*this)(params, Call{nullptr, nullptr, handle});
-  }
 
  private:
   Launcher(const void* kernel, dim3 grid, dim3 block, int shared_bytes, int cluster);
@@ -46,7 +42,7 @@ class Launcher {
   CUfunction function_;
   dim3 grid_, block_;
   unsigned shared_bytes_, cluster_;
-  // Code compiled for a card before Hopper has no wait in it, whichever card runs it.
+  // False for code that was compiled for a card before Hopper, whichever card runs it.
   bool has_pdl_wait_;
 };
 

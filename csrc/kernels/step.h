@@ -16,7 +16,7 @@ namespace pmpp {
 std::vector<std::string> split(const std::string& text, char separator);
 
 // One line of a plan: `head name=value name=value,value`. A missing name throws.
-// A line is read for every new size, so reading it allocates little.
+// A line is read for every new size, so the fields are indexed in place and not copied.
 class Settings {
  public:
   explicit Settings(const std::string& line);

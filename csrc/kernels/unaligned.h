@@ -7,7 +7,8 @@
 
 namespace pmpp {
 
-// Keeps a value without its alignment. Over-aligned blocks fragment the heap as plans come and go.
+// Stores a value as plain bytes. A tensor map is over-aligned, and such allocations would fragment
+// the heap as plans are made and evicted.
 template <typename T>
 class Unaligned {
   static_assert(std::is_trivially_copyable_v<T>);

@@ -25,7 +25,7 @@ def machine(monkeypatch):
     builds = []
 
     def forget():
-        for name in "process_default", "first_available", "why_unavailable", "load_bindings":
+        for name in "process_default", "why_unavailable", "load_bindings":
             getattr(backends, f"_{name}").cache_clear()
         backends._warn_once.cache_clear()
 

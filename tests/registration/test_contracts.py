@@ -90,9 +90,19 @@ def test_a_named_back_end_says_why_it_cannot_run(triton):
 def test_auto_tries_the_other_back_end(monkeypatch):
     monkeypatch.setattr(backends, "_why_unavailable", lambda backend, kernels: None)
     both, gpu = pmpp.catalog.OPS["matmul"], torch.device("cuda", 0)
-    assert backends.instead(both, "auto", gpu, {"cuda": "too odd"}) == "triton"
+    refusals = {"cuda": "too odd"}
+
+    def prepare(name):
+        if name in refusals:
+            raise Unsupported(refusals[name])
+        return name
+
+    assert backends.first_that_serves(both, "auto", "cuda", gpu, prepare) == "triton"
+    with pytest.raises(NotImplementedError, match=r"too odd$"):
+        backends.first_that_serves(both, "cuda", "cuda", gpu, prepare)
+    refusals["triton"] = "too long"
     with pytest.raises(NotImplementedError, match=r"too odd.*too long"):
-        backends.instead(both, "auto", gpu, {"cuda": "too odd", "triton": "too long"})
+        backends.first_that_serves(both, "auto", "cuda", gpu, prepare)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -5,14 +5,18 @@ import importlib
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from pmpp.core.card import Card, card_of
+from pmpp.core.errors import Unsupported
 from pmpp.core.op import Op
 
 NAMES = ("auto", "cuda", "triton", "torch")
+
+_T = TypeVar("_T")
 
 
 def check(op: Op, backend: str, device: torch.device) -> None:
@@ -42,11 +46,7 @@ def choose(op: Op, backend: str, device: torch.device) -> str:
             return "torch"
         raise RuntimeError(f"pmpp.{op.name}: the {backend} back end cannot run: {reason}")
     if backend == "auto":
-        if device.type != "cuda":
-            return "torch"
-        if op.formula_is_exact and all(_why_unavailable(x, op.kernels) for x in _offered(op)):
-            return "torch"
-        return _first_available(op.kernels, *ranking(op, card_of(device)))
+        return _first_available(op, card_of(device)) if device.type == "cuda" else "torch"
     if reason := _why_unavailable(backend, op.kernels):
         raise RuntimeError(f"pmpp.{op.name}: the {backend} back end cannot run: {reason}")
     return backend
@@ -66,24 +66,27 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"pmpp: {message}", RuntimeWarning, stacklevel=2)
 
 
-def instead(op: Op, backend: str, device: torch.device, refusals: Mapping[str, str]) -> str:
-    """The back end to try after those in `refusals` have passed a call on, for those reasons."""
-    reasons = dict(refusals)
-    for other in _offered(op) if backend == "auto" and device.type == "cuda" else ():
-        if other not in reasons:
-            if (reason := _why_unavailable(other, op.kernels)) is None:
-                return other
-            reasons[other] = reason
-    told = "; ".join(
-        f"the {name} back end cannot run this call: {why}" for name, why in reasons.items()
-    )
-    raise NotImplementedError(f"pmpp.{op.name}: {told}")
+def first_that_serves(
+    op: Op, requested: str, chosen: str, device: torch.device, prepare: Callable[[str], _T]
+) -> _T:
+    """`prepare(chosen)`. If that is `Unsupported`, "auto" tries the op's other GPU back end."""
+    others = _offered(op) if requested == "auto" and device.type == "cuda" else ()
+    reasons = []
+    for name in dict.fromkeys((chosen, *others)):
+        reason = None if name == chosen else _why_unavailable(name, op.kernels)
+        if reason is None:
+            try:
+                return prepare(name)
+            except Unsupported as error:
+                reason = str(error)
+        reasons.append(f"the {name} back end cannot run this call: {reason}")
+    raise NotImplementedError(f"pmpp.{op.name}: {'; '.join(reasons)}")
 
 
 def load_bindings(backend: str, device: torch.device) -> bool:
     """Whether `csrc/bindings` is there to launch the Triton kernels of a call for `backend`.
 
-    "auto" builds it if need be. Whoever names Triton gets it only if it is already built.
+    "auto" builds it if need be. A call that names Triton uses it only if it is already built.
     """
     return device.type == "cuda" and _load_bindings(backend == "auto" == _process_default())
 
@@ -127,20 +130,20 @@ def _runs_on(backend: str, device: torch.device) -> bool:
     return backend == "triton" and device.type == "cpu" and interpreting
 
 
-@functools.cache
-def _first_available(kernels: str | None, preferred: str, other: str | None = None) -> str:
-    reason = _why_unavailable(preferred, kernels)
-    if reason is None:
-        return preferred
-    if other is None:
-        raise RuntimeError(f"pmpp: the {preferred} back end cannot run: {reason}")
-    if other_reason := _why_unavailable(other, kernels):
-        raise RuntimeError(
-            f"pmpp: no GPU back end can run. {preferred}: {reason}. {other}: {other_reason}. "
-            'backend="torch" needs neither.'
-        )
-    _warn_once(f"using the {other} back end, since the {preferred} one cannot run: {reason}")
-    return other
+def _first_available(op: Op, card: Card) -> str:
+    reasons: dict[str, str] = {}
+    for name in ranking(op, card):
+        if (reason := _why_unavailable(name, op.kernels)) is None:
+            for preferred, why in reasons.items():
+                _warn_once(
+                    f"using the {name} back end, since the {preferred} one cannot run: {why}"
+                )
+            return name
+        reasons[name] = reason
+    if op.formula_is_exact:
+        return "torch"
+    told = "".join(f"{name}: {reason}. " for name, reason in reasons.items())
+    raise RuntimeError(f'pmpp: no GPU back end can run. {told}backend="torch" needs none.')
 
 
 @functools.cache

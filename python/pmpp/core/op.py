@@ -105,6 +105,10 @@ class Op:
                 return out
             return self.formula(*tensors, **options)
 
+    def target(self, results: Sequence[Result], out: torch.Tensor | None = None) -> Any:
+        """What a kernel writes to: `out` if there is one, else new tensors."""
+        return self.pack([*map(allocate, results)]) if out is None else out
+
     def pack(self, results: Sequence[Any]) -> Any:
         """One entry for each result, in the form that the op returns them."""
         return results[0] if self.results == 1 else tuple(results)

@@ -12,7 +12,7 @@ from pmpp.torch_private.dispatch import no_autocast, parse_arguments
 #: The dispatch key for each type of device.
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
-#: Autocast leaves fp64 and integers alone. In the order of `csrc/bindings/autocast.cpp`.
+#: Autocast leaves fp64 and integers alone. In the order of `csrc/bindings/autocast.h`.
 _ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
 
 

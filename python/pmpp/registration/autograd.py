@@ -31,7 +31,7 @@ class Derivatives:
     def kernel(
         self, keys: torch.DispatchKeySet, /, *args: torch.Tensor | None, **kwargs: Any
     ) -> Any:
-        if not _may_be_followed(args):
+        if not _may_be_differentiated(args):
             if is_device_next(keys):  # Spares a second trip through the dispatcher.
                 return self._compute(*args, **kwargs)
             with below_autograd():
@@ -53,7 +53,7 @@ class Derivatives:
             result = self._overload(*tensors, **kwargs)
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(*tensors)
-        # Without its tensors, which only autograd may hold: checkpointing has to free them.
+        # The call is kept without its tensors, so that checkpointing can free them.
         ctx.call = replace(call, tensors=dict.fromkeys(call.tensors))
         ctx.results = [(each.shape, each.dtype, each.device) for each in self._op.unpack(result)]
         if self._rules.save is not None:
@@ -90,7 +90,7 @@ class Derivatives:
             )
 
 
-def _may_be_followed(tensors: Tensors) -> bool:
+def _may_be_differentiated(tensors: Tensors) -> bool:
     """False only when the call has no derivative to record and no reason to be unfused."""
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in ORDINARY or is_differentiated(tensor)):

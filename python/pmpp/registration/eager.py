@@ -13,11 +13,9 @@ import torch
 
 from pmpp.core import backends
 from pmpp.core.call import Call
-from pmpp.core.card import card_of
-from pmpp.core.errors import Unsupported
-from pmpp.core.op import Op, allocate
+from pmpp.core.op import Op
 from pmpp.core.triton import Chooser
-from pmpp.registration import autocast, launches
+from pmpp.registration import autocast, launches, planning
 from pmpp.torch_private.dispatch import call_at_key
 from pmpp.torch_private.tensors import is_differentiated, mark_written
 
@@ -77,8 +75,8 @@ class Kernels:
             Call.bind(self._op, args, kwargs).check(out)
             raise
         launch = self._launches.get(key)
-        if launch and out is not None and (contacts := launch.contacts(args, out)):
-            launch = self._launches.get((key, contacts))
+        if launch and out is not None and (overlaps := launch.overlaps(args, out)):
+            launch = self._launches.get((key, overlaps))
         if launch is None:
             return self._check_and_run(key, args, kwargs, out, traced)
         if type(launch) is launches.TritonLaunch and _bound:
@@ -103,32 +101,27 @@ class Kernels:
             return mark_written(out).copy_(self._run(args, kwargs, None))
         device, backend = results[0].device, call.choose_backend(results)
         if backend is None:
-            return op.pack([*map(allocate, results)]) if out is None else mark_written(out)
+            return op.target(results) if out is None else mark_written(out)
 
-        refusals: dict[str, str] = {}
+        def prepare(name: str) -> launches.Launch | None:
+            if name == "torch":
+                return launches.FormulaLaunch(call, results, out)
+            if name == "triton":
+                return launches.TritonLaunch(call, results, out, self._choose)
+            if op.name in _bound:  # The bindings handed the call back; the planner raises why.
+                planning.cuda_plan(call, op.target(results, out), device)
+            return None
+
         launch = self._launches.get(key)
-        while launch is None:
-            try:
-                if backend == "torch":
-                    launch = launches.FormulaLaunch(call, results, out)
-                elif backend == "triton":
-                    launch = launches.TritonLaunch(call, results, out, self._choose)
-                else:
-                    assert op.cuda is not None
-                    # If the bindings handed this call back, the planner raises its reason here.
-                    if op.name in _bound:
-                        target = op.pack([*map(allocate, results)]) if out is None else out
-                        op.cuda(call.describe(target), card_of(device))
-                    return self._run_in_binding(args, kwargs, out, traced)
-            except Unsupported as reason:
-                refusals[backend] = str(reason)
-            if launch is None:
-                backend = backends.instead(op, call.backend, device, refusals)
+        launch = launch or backends.first_that_serves(op, call.backend, backend, device, prepare)
+        if launch is None:
+            return self._run_in_binding(args, kwargs, out, traced)
         if launch.is_final:
             self._keep(key, launch)
-            if out is not None and (contacts := launch.contacts(args, out)):
-                self._keep((key, contacts), launch)  # This overlap with `out` is allowed too.
-        if backend == "triton" and (_bound or backends.load_bindings(call.backend, device)):
+            if out is not None and (overlaps := launch.overlaps(args, out)):
+                self._keep((key, overlaps), launch)  # This overlap with `out` is allowed too.
+        is_triton = isinstance(launch, launches.TritonLaunch)
+        if is_triton and (_bound or backends.load_bindings(call.backend, device)):
             self._bind()  # From the next call on, C++ launches the kernels.
         return launch(args, kwargs, out if out is None else mark_written(out))
 

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import register_flop_formula
 
 from pmpp.core.call import Call
 from pmpp.core.op import Op, Result
 
 
 def register(op: Op, flops: Callable[[Call, Result], int]) -> None:
+    from torch.utils.flop_counter import register_flop_formula  # Slow to import.
+
     def count(*args: Any, out_val: Any = None, out: Any = None, **kwargs: Any) -> int:
         call = Call.bind(op, args, kwargs)
         return flops(call, call.check())

@@ -60,8 +60,8 @@ class Launch:
         self._spans = [0 if t is None else span(t) for t in call.tensors.values()]
         self._out_span = 0 if out is None else span(out)
 
-    def contacts(self, args: _Tensors, out: torch.Tensor) -> Hashable:
-        """The position and distance of each input whose span meets `out`'s; usually none."""
+    def overlaps(self, args: _Tensors, out: torch.Tensor) -> Hashable:
+        """The position and distance of each input whose addresses meet `out`'s; usually none."""
         start, found = out.data_ptr(), []
         for index, tensor in enumerate(args):
             if tensor is not None:
@@ -91,16 +91,13 @@ class TritonLaunch(Launch):
     ) -> None:
         super().__init__(call, results, out)
         self._device = results[0].device
-        target = self._target(out)
+        target = self._op.target(self._results, out)
         self._kernel, self.is_final = triton_kernel(call, target, self._device, choose)
         if _LOGGER.isEnabledFor(logging.DEBUG):  # The recorder logs each kernel and its tiling.
             record_triton(call, self._kernel, target, self._device)
 
-    def _target(self, out: torch.Tensor | None) -> Any:
-        return self._op.pack([*map(allocate, self._results)]) if out is None else out
-
     def _run(self, tensors: _Tensors, options: Mapping[str, Any], out: torch.Tensor | None) -> Any:
-        target = self._target(out)
+        target = self._op.target(self._results, out)
         on_device(self._device, self._kernel, target, *tensors, **options)
         return target
 

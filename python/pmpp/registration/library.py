@@ -9,7 +9,17 @@ from torch.library import fallthrough_kernel
 from pmpp.core.op import Op
 from pmpp.core.rules import Rules
 from pmpp.core.triton import Chooser
-from pmpp.registration import autocast, autograd, eager, onnx, packaged, planning, tracing, vmap
+from pmpp.registration import (
+    autocast,
+    autograd,
+    eager,
+    flops,
+    onnx,
+    packaged,
+    planning,
+    tracing,
+    vmap,
+)
 from pmpp.registration.after_import import after_import
 from pmpp.torch_private.tracers import TracingMode, never_compile
 
@@ -95,16 +105,10 @@ def _register_rules(op: Op, rules: Rules, kernels: eager.Kernels) -> None:
     if rules.shardings is not None:
         after_import("torch.distributed.tensor", partial(_register_shardings, op, rules))
     if rules.flops is not None:
-        after_import("torch.utils.flop_counter", partial(_register_flops, op, rules.flops))
+        after_import("torch.utils.flop_counter", partial(flops.register, op, rules.flops))
 
 
 def _register_shardings(op: Op, rules: Rules) -> None:
     from pmpp.registration import sharding
 
     sharding.register(op, rules)
-
-
-def _register_flops(op: Op, count: Callable[..., int]) -> None:
-    from pmpp.registration import flops
-
-    flops.register(op, count)

@@ -16,7 +16,7 @@ def is_exporting() -> bool:
 
 
 def register(op: Op, library: torch.library.Library) -> None:
-    """What `tracing.functionalize` leaves: a write to `out`, and the TorchScript exporter."""
+    """Covers what `tracing.functionalize` does not: `out=`, and the TorchScript exporter."""
     if op.has_out:
         into = f"pmpp::_{op.name}_into"
         torch.library.register_torch_dispatch(into, TracingMode, partial(_write, op), lib=library)

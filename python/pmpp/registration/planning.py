@@ -8,8 +8,7 @@ import torch
 from pmpp.core import backends
 from pmpp.core.call import Call
 from pmpp.core.card import card_of
-from pmpp.core.errors import Unsupported
-from pmpp.core.op import Op, allocate
+from pmpp.core.op import Op
 from pmpp.core.plan import Plan
 from pmpp.core.triton import Chooser
 from pmpp.registration.launches import record_triton, triton_kernel
@@ -37,25 +36,22 @@ def answer(
     elif out is not None and call.clash(out):
         return "", True
 
-    target = op.pack([*map(allocate, results)]) if out is None else out
     device, backend = results[0].device, call.choose_backend(results)
-    plan, is_final = None, True
-    refusals: dict[str, str] = {}
-    while backend in ("cuda", "triton"):
-        try:
-            if backend == "cuda":
-                plan = _cuda_plan(call, target, device)
-            else:
-                kernel, is_final = triton_kernel(call, target, device, choose)
-                plan = record_triton(call, kernel, target, device)
-            break
-        except Unsupported as reason:
-            refusals[backend] = str(reason)
-        backend = backends.instead(op, call.backend, device, refusals)
+    if backend not in ("cuda", "triton"):
+        return "", True
+    target = op.target(results, out)
+
+    def prepare(name: str) -> tuple[Plan | None, bool]:
+        if name == "cuda":
+            return cuda_plan(call, target, device), True
+        kernel, is_final = triton_kernel(call, target, device, choose)
+        return record_triton(call, kernel, target, device), is_final
+
+    plan, is_final = backends.first_that_serves(op, call.backend, backend, device, prepare)
     return "" if plan is None else plan.text(*results[0][:3], *results[1:]), is_final
 
 
-def _cuda_plan(call: Call, out: Any, device: torch.device) -> Plan:
+def cuda_plan(call: Call, out: Any, device: torch.device) -> Plan:
     assert call.op.cuda is not None
     plan = call.op.cuda(call.describe(out), card_of(device))
     if _LOGGER.isEnabledFor(logging.DEBUG):
