@@ -1,8 +1,8 @@
-"""Random layouts of tensors, for the sweeps that look for slow corners."""
+"""Layouts of tensors, and the random ones with which the sweeps look for slow cases."""
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,12 +15,12 @@ class Layout(NamedTuple):
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    #: The dimensions as they are stored, the slowest first.
-    order: tuple[int, ...]
-    #: For each dimension, the step of its slice, and the elements cropped off its end.
-    steps: tuple[int, ...]
-    crops: tuple[int, ...]
-    offset: int
+    #: The dimensions as they are stored, the slowest first. By default they are in order.
+    order: Sequence[int] = ()
+    #: By dimension, the step of its slice, and the elements cropped off its end.
+    steps: Mapping[int, int] = {}
+    crops: Mapping[int, int] = {}
+    offset: int = 0
 
     def __str__(self) -> str:
         shape, strides = (
@@ -37,12 +37,16 @@ class Layout(NamedTuple):
         return values.as_strided(shape, strides, self.offset)
 
     def _strides(self, shape: Sequence[int]) -> tuple[list[int], int]:
-        """Also the elements that are stored."""
+        """The strides, and the number of elements in the contiguous tensor."""
         strides, stored = [0] * len(shape), 1
-        for dim in reversed(self.order):
-            strides[dim] = stored * self.steps[dim]
-            stored = strides[dim] * shape[dim] + stored * self.crops[dim]
+        for dim in reversed(self.order or range(len(shape))):
+            strides[dim] = stored * self.steps.get(dim, 1)
+            stored = strides[dim] * shape[dim] + stored * self.crops.get(dim, 0)
         return strides, stored
+
+
+def make_all(layouts: Sequence[Layout], machine: Machine) -> list[torch.Tensor]:
+    return [layout.make(machine) for layout in layouts]
 
 
 def log_uniform(rng: random.Random, low: float, high: float) -> int:
@@ -72,7 +76,7 @@ def draw_layout(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) ->
         order = rng.choice([order, rng.sample(dims, len(dims))])
     # One dimension of each kind at most, so that a view keeps a fair share of what is stored.
     stepped, cropped = (rng.choice(dims) if rng.random() < 0.2 else None for _ in range(2))
-    steps = [rng.choice([2, 2, 3]) if dim == stepped else 1 for dim in dims]
-    crops = [rng.randint(1, min(shape[dim], 16)) if dim == cropped else 0 for dim in dims]
+    steps = {} if stepped is None else {stepped: rng.choice([2, 2, 3])}
+    crops = {} if cropped is None else {cropped: rng.randint(1, min(shape[cropped], 16))}
     offset = rng.randint(1, 7) if rng.random() < 0.15 else 0
-    return Layout(dtype, tuple(shape), tuple(order), tuple(steps), tuple(crops), offset)
+    return Layout(dtype, tuple(shape), order, steps, crops, offset)

@@ -21,7 +21,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Speed:
-    """A floor on the peer's time over ours. "best" is the fastest peer, case by case."""
+    """A floor on the peer's time over ours. The peer "best" is each case's fastest."""
 
     statistic: Literal["minimum", "geometric mean"]
     floor: float

@@ -11,7 +11,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -157,22 +157,18 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride())
 
 
-class _Site(NamedTuple):
-    """Where graphs are captured. A new memory pool for each would cost more than its timing."""
-
-    stream: torch.cuda.Stream
-    #: A pool lasts for as long as one of its graphs.
-    keeper: torch.cuda.CUDAGraph
-
-
 @functools.cache
-def _site(device: int) -> _Site:
-    site = _Site(torch.cuda.Stream(device), torch.cuda.CUDAGraph())
-    with torch.cuda.stream(site.stream):
-        site.keeper.capture_begin()
+def _site(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """The stream for captures, and a graph that keeps their shared memory pool alive.
+
+    A new pool for each capture would cost more than its timing.
+    """
+    stream, keeper = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        keeper.capture_begin()
         torch.zeros(1, device="cuda")
-        site.keeper.capture_end()
-    return site
+        keeper.capture_end()
+    return stream, keeper
 
 
 def _capture(steps: Callable[[int], None], warm_up: int, length: int) -> torch.cuda.CUDAGraph:

@@ -10,8 +10,7 @@ import pmpp
 from pmpp.bench.groups.grayscale import expression
 from pmpp.bench.groups.seed import SEED
 from pmpp.bench.kernel_case import KernelCase
-from pmpp.bench.layouts import Layout, draw_layout, draw_shape, log_uniform
-from pmpp.bench.machine import Machine
+from pmpp.bench.layouts import draw_layout, draw_shape, log_uniform, make_all
 from pmpp.bench.targets import Group, Speed
 
 COUNT = 500
@@ -19,10 +18,6 @@ COUNT = 500
 _LEAST_BYTES, _MOST_BYTES = 1 << 20, 48 << 20
 _FLOATS = [*[torch.float16, torch.bfloat16, torch.float32] * 2, torch.float64]
 _INTEGERS = [torch.uint8, torch.int16, torch.int32, torch.int64]
-
-
-def _make(layouts: list[Layout], machine: Machine) -> list[torch.Tensor]:
-    return [layout.make(machine) for layout in layouts]
 
 
 def _vadd(rng: random.Random, number: int) -> KernelCase:
@@ -37,7 +32,7 @@ def _vadd(rng: random.Random, number: int) -> KernelCase:
                 rng.choice([*shapes, shapes[1]])[dim] = 1
     a, b = (draw_layout(rng, *each) for each in zip(shapes, (dtype, other), strict=True))
     name = f"vadd layout {number}: {a} + {b}"
-    return KernelCase(name, partial(_make, [a, b]), pmpp.vadd, operator.add, exact=True).brief()
+    return KernelCase(name, partial(make_all, [a, b]), pmpp.vadd, operator.add, exact=True).brief()
 
 
 def _grayscale(rng: random.Random, number: int) -> KernelCase:
@@ -48,7 +43,7 @@ def _grayscale(rng: random.Random, number: int) -> KernelCase:
     image = draw_layout(rng, [*shape[:dim], channels, *shape[dim:]], dtype)
     name = f"grayscale layout {number}: {image}, channel_dim={dim}"
     ours = partial(pmpp.grayscale, channel_dim=dim)
-    return KernelCase(name, partial(_make, [image]), ours, expression(dim)).brief()
+    return KernelCase(name, partial(make_all, [image]), ours, expression(dim)).brief()
 
 
 def groups(seed: int = SEED) -> list[Group]:
