@@ -5,6 +5,6 @@ class CommandError(Exception):
 
 
 class CommandFailed(CommandError):
-    """The same, once the work has started."""
+    """Like `CommandError`, for a failure after the work has started."""
 
     exit_code = 1

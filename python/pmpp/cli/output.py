@@ -14,7 +14,7 @@ def check_suffix(path: Path, known: Collection[str]) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """For before the work, so that none is wasted."""
+    """Call it before the work, so that none is wasted."""
     if reason := _why_unwritable(Path(os.path.realpath(path))):
         raise CommandError(f"cannot write {path}: {reason}")
 

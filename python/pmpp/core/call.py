@@ -70,7 +70,7 @@ class Call:
         return _scalars(self.op.arguments)
 
     def results(self, out: torch.Tensor | None = None) -> tuple[Result, ...]:
-        """Refuses all bad input but overlap with an input and gradients; reads no address."""
+        """Checks all but what `refuse_clash` and `refuse_gradients` do. It reads no address."""
         for name, tensor in (*self.present(), ("out", out)):
             if tensor is not None:
                 self._check_dense(name, tensor)
@@ -108,7 +108,7 @@ class Call:
         return default(*tensors, **{**self.options, **changes}, backend=self.backend)
 
     def clash(self, out: torch.Tensor) -> str | None:
-        """The name of an input that writing `out` could spoil before it is read."""
+        """The name of an input that writing `out` could overwrite before it is read."""
         for name, tensor in self.present():
             distance = _distance(out, tensor)
             if distance is None or not overlap.overlap(out, tensor, distance):

@@ -10,7 +10,7 @@ VECTOR_BYTES = 16
 
 
 class Axis(NamedTuple):
-    """One dimension that several operands walk together; strides are in elements."""
+    """One dimension that several operands iterate over together; strides are in elements."""
 
     size: int
     strides: tuple[int, ...]

@@ -14,5 +14,5 @@ def tile_shape(elements: int, height: int, x_size: int, y_size: int) -> tuple[in
 
 
 def percent_filled(tile: tuple[int, int], x_size: int, y_size: int) -> int:
-    """How much of the tiles that cover a plane lies inside it. A tile costs the same when empty."""
+    """How much of the tiles that cover a plane lies inside it. A partial tile costs a full one."""
     return 100 * x_size * y_size // (round_up(x_size, tile[0]) * round_up(y_size, tile[1]))

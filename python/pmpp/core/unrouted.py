@@ -10,7 +10,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 
-#: Told of each change, while `csrc/bindings` serves routes and keeps its own copy of the flag.
+#: Each is called with the flag's new value. `csrc/bindings` updates its own copy that way.
 mirrors: list[Callable[[bool], None]] = []
 
 

@@ -1,4 +1,4 @@
-"""The two watched runs of a function: a rehearsal, which is real, and the capture."""
+"""The two watched runs of a function: a rehearsal, which executes it, and the capture."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,13 +18,13 @@ _KEEPS = "keeps a tensor for later, or returns one in an object that cannot be r
 
 
 class Rehearsal(NamedTuple):
-    """What a real run says about capturing calls of its form."""
+    """What a real run shows about capturing calls that differ from it only in addresses."""
 
     #: None if such calls are simply run: they need a gradient, or do no work on a GPU.
     device: torch.device | None = None
     #: Why the function cannot be captured.
     obstacle: str | None = None
-    #: Likewise, but it may not happen again, as when a first call fills a cache.
+    #: An obstacle that may not happen again, as when a first call fills a cache.
     doubt: str | None = None
     #: Hashes of the ops, and of the Python numbers that they were given.
     ops: int = 0
@@ -34,7 +34,7 @@ class Rehearsal(NamedTuple):
 
 
 def rehearse(run: Callable[[], Any], tensors: Sequence[torch.Tensor]) -> tuple[Any, Rehearsal]:
-    """Also the warm-up that libraries such as cuBLAS need before a capture."""
+    """Calls `run` and watches it. This also warms up libraries such as cuBLAS for a capture."""
     watch = Watch(tensors, is_captured=False)
     value = watch.run(run)
     if _needs_gradient(tensors, value) or watch.device is None:
@@ -69,7 +69,7 @@ class Capture:
         watch = Watch(tensors, is_captured=True)
         with recording(rehearsal.device) as self._graph:
             value = watch.run(run)
-        self._graph.replay()  # While `watch` still holds whatever `run` let go of.
+        self._graph.replay()  # Now, while `watch` keeps alive the tensors that `run` released.
 
         #: Why this graph must not be replayed, though its one launch was right.
         self.doubt = watch.obstacle
@@ -89,7 +89,7 @@ class Capture:
         elif ops == rehearsal.ops and numbers != rehearsal.numbers:
             self.doubt = "gives its ops a Python number that changes from call to call"
 
-        # A kernel that is launched directly reads its tensors unseen, so those in sight count too.
+        # `watch` misses a raw kernel launch, so every tensor that `fn` can name counts as used.
         used = [tensor for tensor, _ in watch.outsiders] + result.made
         for bindings in self._bindings:
             used += filter(is_capturable, bindings.tensors())
@@ -119,7 +119,7 @@ class Capture:
 
 
 def _needs_gradient(tensors: Sequence[torch.Tensor], value: Any) -> bool:
-    """A replay records nothing for autograd."""
+    """Such a call cannot be captured, because a replay records nothing for autograd."""
     return any(t.grad_fn is not None for t in tensors if torch.is_grad_enabled()) or any(
         t.requires_grad and (t.grad_fn is not None or torch.is_grad_enabled())
         for t in tensors_in(value)

@@ -34,7 +34,7 @@ class Memory:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._places = [_Place(tensor) for tensor in {id(t): t for t in tensors}.values()]
-        self._note_the_living()
+        self._prepare_bulk_check()
 
     def is_intact(self) -> bool:
         references, have_layouts, addresses, others = self._bulk
@@ -42,11 +42,11 @@ class Memory:
         if have_layouts(*tensors) and [*map(torch.Tensor.data_ptr, tensors)] == addresses:
             return all(map(_Place.is_intact, others))
         if is_intact := all(map(_Place.is_intact, self._places)):
-            self._note_the_living()
+            self._prepare_bulk_check()
         return is_intact
 
-    def _note_the_living(self) -> None:
-        """A passing alias, such as `weight.data`, is gone and leaves only its storage to check."""
+    def _prepare_bulk_check(self) -> None:
+        """A temporary alias, such as `weight.data`, has been freed, so its storage is checked."""
         tensors = [tensor for place in self._places if (tensor := place.tensor()) is not None]
         self._bulk = (
             [*map(weakref.ref, tensors)],

@@ -1,4 +1,4 @@
-"""Records a CUDA graph, and leaves torch sound if that fails."""
+"""Records a CUDA graph, and leaves torch usable if that fails."""
 
 import contextlib
 import ctypes
@@ -49,15 +49,15 @@ def _end(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
 
 
 def _end_an_empty_capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
-    """torch 2.11 gives up when a capture ends badly, with its allocators and generator still in it.
+    """After a failed capture, torch 2.11 leaves its allocators and generator in capture mode.
 
-    Given a capture that ends well, it lets go of them.
+    Ending an empty capture on the same graph resets them.
     """
     driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(stream.cuda_stream)
     driver.cuStreamBeginCapture_v2(handle, _THREAD_LOCAL)
     with contextlib.suppress(RuntimeError):
         graph.capture_end()
-    if torch.cuda.is_current_stream_capturing():  # A later torch has let go already, and refuses.
+    if torch.cuda.is_current_stream_capturing():  # A later torch refuses that second end.
         driver.cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))
 
 

@@ -14,11 +14,11 @@ from pmpp.graphs.capture import Capture, Rehearsal, rehearse
 from pmpp.graphs.signature import NotCapturable, Signature, is_capturable
 from pmpp.torch_private.graphs import is_intercepted
 
-#: Graphs kept for each function: the GPU memory of their results against capturing again.
+#: The graphs kept for each function. More hold more GPU memory, and fewer are captured more often.
 CAPACITY = 32
-#: A graph costs some twenty calls to make. A function may have this many on trust.
+#: A capture costs about twenty calls, so a function starts with credit for only this many.
 CREDIT = 34
-#: After that, one is earned by this many replays, or by `PATIENCE` plain calls with one key.
+#: It earns another by this many replays, or by `PATIENCE` plain calls with one key.
 REPLAYS_PER_CREDIT = 256
 PATIENCE = 128
 
@@ -113,7 +113,7 @@ class _Graphs:
                 return self._keep(capture, call, again)
         torch.clear_autocast_cache()  # It may hold casts that never ran.
         self.forget(call)
-        value = run()  # An error of the function's own is raised here, and is no verdict.
+        value = run()  # If the function itself is at fault, this raises and capturing goes on.
         self._give_up(failure)
         return value
 
@@ -146,7 +146,7 @@ class _Graphs:
         return capture.result(call.tensors)
 
     def _doubt(self, call: Signature, reason: str) -> None:
-        """What happens once may be a cache being filled, or the caller's own change."""
+        """Gives up only when `reason` repeats, since a first call may just be filling a cache."""
         self.forget(call)
         if self._doubts.get(call.form) == reason:
             self._give_up(reason)

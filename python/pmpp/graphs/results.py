@@ -52,7 +52,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 class Result:
     """Holds no argument, and only an alias of each tensor that the function made.
 
-    So one of those that outlives the function's own result has been kept somewhere else.
+    If such a tensor outlives the function's own result, the function has stored it elsewhere.
     """
 
     def __init__(

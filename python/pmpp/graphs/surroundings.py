@@ -19,12 +19,12 @@ from pmpp.torch_private.graphs import MODULE_TABLES, dict_version
 
 
 class Attributes:
-    """Those of some objects. A module's include its parameters, submodules and hooks."""
+    """Reads some objects' attributes, and for a module its parameters, submodules and hooks."""
 
     def __init__(self, objects: Iterable[object]) -> None:
         self._owners: list[weakref.ref[Any]] = []
         self._names: list[str] = []
-        self._empty_tables: list[dict[Any, Any]] = []  # Most are, and these keep nothing alive.
+        self._empty_tables: list[dict[Any, Any]] = []  # Holding these keeps no value alive.
         for owner in objects:
             names = MODULE_TABLES if isinstance(owner, torch.nn.Module) else ()
             for name in "__dict__", *names:
@@ -50,7 +50,7 @@ class Attributes:
 
 
 class Bindings:
-    """What a reader's values are now, but for those that were others `before` a run."""
+    """A snapshot of a reader's values. Those that a run changed from `before` are not checked."""
 
     def __init__(self, read: Reader, before: list[Any], owners: Collection[object] = ()) -> None:
         self._read, values = read, read()
@@ -65,7 +65,7 @@ class Bindings:
         values = [*itertools.compress(values, self._is_steady)]
         self._identities = [*map(id, values)]
         self.is_empty = not (values or owners)
-        # Another object could take the identity of one that is freed.
+        # Plain values are kept alive, because a new object could reuse a freed one's `id`.
         self._constants = [*filter(is_plain_data, values)]
         self.freed: list[Any] = []
         self._references = []

@@ -10,7 +10,7 @@ from typing import Any
 #: Gives some values in a fixed order. Raises `TypeError` or `ValueError` if their holder is gone.
 Reader = Callable[[], list[Any]]
 
-#: Longer containers are not looked into: noticing a change against the time of every replay.
+#: Longer containers are not checked for changes, because that would slow every replay.
 LONGEST = 64
 
 
@@ -52,7 +52,7 @@ class Variables:
 
 
 def _is_setting(owner: object, name: str) -> bool:
-    """Functions, classes and submodules are not, so that `torch.add` costs no check."""
+    """Functions, classes and submodules are no settings, so that `torch.add` costs no check."""
     members = getattr(owner, "__dict__", {})
     return name in members and not (callable(members[name]) or inspect.ismodule(members[name]))
 

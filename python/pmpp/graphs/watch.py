@@ -22,7 +22,7 @@ _STANCE = threading.Lock()
 
 _BACKWARD = "calls backward(), whose changes to .grad a graph would not repeat"
 _STEP = "steps an optimizer, whose settings a graph would freeze"
-#: Obstacles that count at once: a function that accumulates gradients does not meet them each time.
+#: These end capturing the first time, since under gradient accumulation they skip some calls.
 TRAINING = (_BACKWARD, _STEP)
 
 
@@ -95,7 +95,7 @@ class Watch(private.OpWatcher):
                 self._known[id(tensor)] = tensor
         if is_random := torch.Tag.nondeterministic_seeded in op.tags:
             self._check_generator()
-        may_adapt = self._may_adapt  # What an op asks is not the function's question.
+        may_adapt = self._may_adapt  # An op that asks about a capture must not set the flag.
         value = op(*args, **kwargs)
         self._may_adapt = may_adapt
         if is_random and self._generator is not None:
@@ -188,7 +188,7 @@ def _uncompiled() -> Iterator[None]:
 
 
 def _reads_values(op: Any, inputs: list[torch.Tensor], kwargs: Any) -> bool:
-    """Only where that is sure. A capture that meets another such op fails, and is cleaned up."""
+    """Whether `op` surely reads values on the host. One that is missed fails the capture."""
     if not any(map(is_capturable, inputs)):
         return False
     if op is _aten.index.Tensor:

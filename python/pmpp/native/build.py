@@ -104,7 +104,7 @@ def tools_for(recipe: Recipe) -> toolkit.Toolkit:
 
 
 def verify(whole: Path) -> None:
-    """Raises unless a whole library loads. A process that has loaded another one cannot tell."""
+    """Raises unless a whole library loads. It is not tried once another one is loaded."""
     with _threads:
         if not _loaded:
             _open(whole)

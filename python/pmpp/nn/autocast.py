@@ -1,7 +1,7 @@
 """A weight's cast under autocast, from the cache that torch's own layers use.
 
-The op cannot reach that cache: it is given a transposed view, and only a leaf's cast is kept. Nor
-has the cache a Python interface, so each device borrows one of torch's ops that reads it.
+The op cannot use that cache, because it gets a transposed view and only a leaf's cast is cached.
+The cache has no Python interface, so this calls a torch op that reads it, and takes its cast.
 """
 
 import torch

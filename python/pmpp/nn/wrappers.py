@@ -31,10 +31,10 @@ class _Search:
 
     def in_dict(self, members: dict[Any, Any]) -> None:
         for name, value in members.items():
-            if (mended := self._mend(value)) is not value:
-                members[name] = mended
+            if (rebound := self._rebound(value)) is not value:
+                members[name] = rebound
 
-    def _mend(self, value: Any) -> Any:
+    def _rebound(self, value: Any) -> Any:
         if isinstance(value, types.MethodType):
             if value in self._methods:
                 self.found = True
@@ -54,14 +54,14 @@ class _Search:
             self._in_function(holder)
         elif isinstance(holder, functools.partial):
             self.in_dict(holder.keywords)
-            function, *arguments = map(self._mend, (holder.func, *holder.args))
+            function, *arguments = map(self._rebound, (holder.func, *holder.args))
             state = function, tuple(arguments), holder.keywords, vars(holder)
             holder.__setstate__(state)  # type: ignore[attr-defined]
 
     def _in_function(self, function: types.FunctionType) -> None:
         self.in_dict(function.__kwdefaults__ or {})
         if function.__defaults__:
-            function.__defaults__ = tuple(map(self._mend, function.__defaults__))
+            function.__defaults__ = tuple(map(self._rebound, function.__defaults__))
         for cell in function.__closure__ or ():
             if cell != types.CellType():  # Not empty.
-                cell.cell_contents = self._mend(cell.cell_contents)
+                cell.cell_contents = self._rebound(cell.cell_contents)

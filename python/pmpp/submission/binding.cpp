@@ -107,7 +107,7 @@ Signature signature_of(const Tensors& tensors) {
   const auto bytes = [](c10::TensorImpl* tensor) -> int64_t {
     return tensor->numel() * tensor->itemsize();
   };
-  // Asking to write ends any copy-on-write sharing, which moves the tensor, so it comes first.
+  // `out` comes first, because `mutable_data` moves a copy-on-write tensor to new memory.
   const auto out = reinterpret_cast<int64_t>(tensors.back()->mutable_data());
   Signature words;
   for (c10::TensorImpl* tensor : tensors) {

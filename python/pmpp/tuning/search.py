@@ -19,7 +19,7 @@ from pmpp.tuning.scratch import Scratch
 from pmpp.tuning.space import admitted, changes, prepare, space_of
 from pmpp.tuning.timers import Timer
 
-#: A config wins only under this share of its rival's time, since smaller gains are often noise.
+#: A config must take less than this share of its rival's time, since smaller gains are often noise.
 MARGIN = 0.98
 #: Seconds of timing for each config, in a stage and in the final. Longer ones are less noisy.
 _STAGE_BUDGET, _FINAL_BUDGET = 0.012, 0.04

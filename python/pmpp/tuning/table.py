@@ -25,7 +25,7 @@ Sections = dict[str, dict[str, object]]
 
 
 class Unusable(Exception):
-    """Why a table cannot be read or written. It may be a good one, so it is left alone."""
+    """Why a table cannot be read or written. It may be valid, so it is never overwritten."""
 
 
 class Damaged(Unusable):

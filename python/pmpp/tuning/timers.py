@@ -31,7 +31,7 @@ def in_bursts(
 def in_graphs(
     kernels: Mapping[Config, Kernel], scratch: Scratch, budget: float
 ) -> dict[Config, float]:
-    """Sharper on short calls, for a process that does nothing else."""
+    """More precise on short calls. It captures graphs, so only `pmpp tune` uses it."""
     if _estimate(kernels, scratch) > _SHORT_SECONDS:
         return in_bursts(kernels, scratch, budget)
     sets = _rotation(scratch, timing.GRAPH_CALLS)

@@ -27,7 +27,7 @@ _CHILD = """
 import json, shlex, sys
 from torch.utils import cpp_extension
 
-cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)  # Reaches a shell as is.
+cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)  # torch does not quote it.
 cpp_extension.load(
     "library", **json.loads(sys.argv[1]), build_directory=".", with_cuda=True,
     is_python_module=False, is_standalone=True, verbose=True,

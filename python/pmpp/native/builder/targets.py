@@ -45,7 +45,7 @@ def covers(built: Iterable[int], needed: Iterable[int]) -> bool:
 
 
 def _cards_for(arch: int) -> set[int]:
-    """Machine code also runs on later cards of its major version, but Jetsons stand apart.
+    """Machine code also runs on later cards of its major version, except on Jetsons.
 
     This follows the table in `torch.cuda`. 10.1 was renamed to 11.0.
     """
