@@ -16,8 +16,8 @@ from pmpp.bench.groups import (
 )
 
 _MODULES = (
-    *(invariance, products, experts, converted, host, attention),
-    *(vadd, grayscale, sweeps, matmul, cpu, submissions),
+    *(invariance, products, experts, converted, attention),
+    *(vadd, grayscale, sweeps, matmul, host, cpu, submissions),
 )
 GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)
 CASES = {case.name: case for group in GROUPS for case in group.cases}
