@@ -257,4 +257,4 @@ def test_the_log_names_each_new_plans_kernels_and_tiling(register, caplog):
         for _ in range(4):
             call(*tensors, **options)
     from_python, from_cpp = caplog.messages
-    assert from_python == from_cpp and re.search(r"product_kernel .*BLOCK_M=\d+", from_cpp)
+    assert from_python == from_cpp and re.search(r"matmul_kernel .*BLOCK_M=\d+", from_cpp)
