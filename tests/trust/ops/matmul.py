@@ -107,11 +107,15 @@ def bounds(case, a, b, bias=None, residual=None, activation=None):
     sizes = [
         None if x is None else x.double().abs().nan_to_num(0, 0) for x in (a, b, bias, residual)
     ]
-    slack = _error_per_unit(case, a) * matmul_support.oracle(*sizes)
+    magnitude = matmul_support.oracle(*sizes)
+    slack = _error_per_unit(case, a) * magnitude
     if a.dtype != torch.float32 and case.values != "whole":
         # Each term may lose a quarter unit of the running sum. With terms of one sign, all do.
         total = matmul_support.oracle(*(x.double().nan_to_num(0, 0, 0) for x in (a, b)))
         slack = slack + a.shape[-1] * 2**-25 * total.abs()
+        # Chunks bound the drift however long K is, as docs/numerics.md promises.
+        promised = 1e-4 if b.dim() == 1 or b.shape[-1] <= 256 else 1e-3
+        slack = torch.minimum(slack, promised * magnitude)
     if activation not in (None, "relu"):
         slack = _through_a_curve(slack, matmul_support.oracle(a, b, bias))
     return Bounds(matmul_support.oracle(a, b, bias, residual, activation), slack)
