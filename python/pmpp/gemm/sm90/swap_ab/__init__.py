@@ -40,11 +40,10 @@ def ranked(product: Product, card: Card) -> Iterator[Tiling]:
     """Every tiling for `product`, the fastest by the cost model first."""
     tables, times = [], []
     for work in space.orientations(product, card):
-        tilings = space.tilings(work, card)
-        tables.append(np.transpose(tilings))
-        times.append(nanoseconds(load_of(work, tilings, card)))
-    table = np.concatenate(tables)
-    return (Tiling(*table[index].tolist()) for index in np.concatenate(times).argsort())
+        tables.append(space.tilings(work, card))
+        times.append(nanoseconds(load_of(work, space.Tilings(*tables[-1]), card)))
+    table = np.concatenate(tables, axis=1)
+    return (Tiling(*table[:, index].tolist()) for index in np.concatenate(times).argsort())
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:

@@ -98,8 +98,10 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         count, weight_count = product.batch_size, math.prod(product.b.stored(product.batch))
         clusters_m, all_rows = ceil_div(product.m, height), product.m * count
         tokens = tiling.tokens
-    split = round_up(ceil_div(product.k, tiling.splits), K_BLOCK * tiling.k_blocks)
-    slice_k: Any = np.minimum(np.where(tiling.reduces_in_cta, product.k, product.chunk), split)
+    slice_k: Any = product.k
+    if product.k > product.chunk or not product.batch_invariant:
+        split = round_up(ceil_div(product.k, tiling.splits), K_BLOCK * tiling.k_blocks)
+        slice_k = np.minimum(np.where(tiling.reduces_in_cta, product.k, product.chunk), split)
     slices, clusters_n = ceil_div(product.k, slice_k), work.clusters_n(tiling)
     tiles = np.ceil(clusters_m * count) * clusters_n * slices
     slots = max_clusters(tiling.cluster_size, card)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pmpp.core.card import Card
-from pmpp.core.geometry import ceil_div
+from pmpp.core.geometry import ceil_div, round_up
 from pmpp.gemm.product import K_BLOCK, Product
 from pmpp.gemm.sm90.swap_ab.tiling import ATOM, STEP, Tiling
 from pmpp.gemm.sm90.swap_ab.work import Work
@@ -15,8 +15,10 @@ from pmpp.problems.matmul import RADIX
 
 #: The size to aim for. Larger stages save barriers and TMA instructions; smaller ones start sooner.
 STAGE_BYTES = 36 << 10
-#: The CTAs of a cluster along M and N. Four along M never gained 3%.
-CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 4), (2, 2))
+#: By the k_blocks that fit in that size, those that a stage takes.
+_POWERS_OF_TWO = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8])
+#: The CTAs of a cluster along M and N. Four along one side seldom gained.
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 #: Each kind of CTA, with the most tokens that its registers hold.
 CTAS = (
     Tiling(256),
@@ -30,13 +32,20 @@ CTAS = (
 )
 #: Past this K, ping-pong on tiles of one atom adds more in loads than it hides of the epilogue.
 MAX_SMALL_PING_PONG_K = 1024
-#: With more waves than this, a smaller tile is never worth its fuller last wave.
-FEW_WAVES = 3
 #: Over more multiply-adds on each SM than these, CTAs outside clusters drift too far apart to share
 #: operands in L2. Those of a grouped product do so sooner, since their tiles differ in size.
 MAX_UNCLUSTERED_WORK, MAX_UNCLUSTERED_GROUPED_WORK = 1.2e9, 3e8
 #: A swapped tiling takes M in steps of 64, which fit fewer rows than this too badly.
 MIN_SWAPPED_ROWS = 112
+
+
+class Tilings(Tiling):
+    """A `Tiling` of arrays, which keeps its derived arrays, since each NumPy call takes 1 µs."""
+
+    tile_atoms = functools.cached_property(Tiling.tile_atoms.fget)  # type: ignore[attr-defined]
+    weights = functools.cached_property(Tiling.weights.fget)  # type: ignore[attr-defined]
+    cluster_size = functools.cached_property(Tiling.cluster_size.fget)  # type: ignore[attr-defined]
+    stage_bytes = functools.cached_property(Tiling.stage_bytes.fget)  # type: ignore[attr-defined]
 
 
 def orientations(product: Product, card: Card) -> list[Work]:
@@ -67,32 +76,33 @@ def can_serve(cta: Tiling, work: Work) -> bool:
     return product.k <= product.chunk or (work.can_split_k and not cta.ping_pong)
 
 
-def tilings(work: Work, card: Card) -> Any:
-    """A `Tiling` of arrays."""
+def tilings(work: Work, card: Card) -> np.ndarray:
+    """A row for each field of `Tiling`, and a column for each tiling that is worth comparing."""
     product = work.product
-    every = _every(work, card)
+    ctas = tuple(cta for cta in CTAS if can_serve(cta, work))
+    # A TMA box of several k_blocks cannot clip the last one.
+    k_blocks = 1 if product.k % K_BLOCK else min(product.k // K_BLOCK, 8)
+    layout = work.has_transposed_weights, work.is_swapped
+    table, every = _every(ctas, _token_counts(work), k_blocks, *layout, card.num_sms)
     tiles_m, tiles_n = ceil_div(product.m, every.tokens), ceil_div(product.n, work.columns(every))
     tiles: Any = tiles_m * tiles_n * (1 if product.groups else product.batch_size)
     useful = (tiles_m >= every.cluster_m) & (tiles_n >= every.cluster_n)
-    useful &= (tiles > card.num_sms) | (every.ping_pong == 0)
-    useful &= _shares_l2(work, every, card) | (tiles_n == 1)
+    is_one_wave, is_one_column = tiles <= card.num_sms, tiles_n == 1
+    useful &= ~is_one_wave | (every.ping_pong == 0)
+    useful &= _shares_l2(work, every, card) | is_one_column
     if not product.groups:
         if product.k < K_BLOCK:  # TMA is slow over rows that it has to pad.
             useful &= (every.ping_pong == 0) | (every.cluster_size > 1)
+        # A small tile pays only by spreading a single wave over more SMs.
         is_large = (every.atom_rows == ATOM) & (every.tokens >= min(product.m, 192) // 2)
-        useful &= (tiles <= FEW_WAVES * card.num_sms) | is_large | (tiles_n == 1)
-    table = np.asarray(every)[:, useful]
-    found = Tiling(*table)._replace(swapped=np.full_like(table[0], work.is_swapped))
-    if product.k % K_BLOCK == 0:  # A TMA box of several k_blocks cannot clip the last one.
-        most = min(product.k // K_BLOCK, 4 if work.has_transposed_weights else 8)
-        fitting = np.clip(STAGE_BYTES // found.stage_bytes, 1, most)
-        found = found._replace(k_blocks=1 << np.log2(fitting).astype(int))
+        useful &= is_one_wave | is_large | is_one_column
+    table = table.compress(useful, axis=1)
     if work.can_split_k and (most := max_splits(product)) > 1:
         splits = np.clip(card.num_sms // tiles[useful], 1, most)
-        split = np.asarray(found._replace(splits=splits))
-        is_new = (splits > 1) & (found.reduces_in_cta == 0)
-        found = Tiling(*np.concatenate([found, split[:, is_new]], axis=1))
-    return found
+        split = Tiling(*table)._replace(splits=splits)
+        is_new = (splits > 1) & (split.reduces_in_cta == 0)
+        table = np.concatenate([table, np.asarray(split)[:, is_new]], axis=1)
+    return table
 
 
 def _shares_l2(work: Work, tilings: Any, card: Card) -> Any:
@@ -106,35 +116,48 @@ def _shares_l2(work: Work, tilings: Any, card: Card) -> Any:
     return (tilings.cluster_size > 1) | (product.m <= tilings.tokens) | is_short
 
 
-def _every(work: Work, card: Card) -> Any:
-    """Each shape of CTA and cluster, with each count of tokens that its registers hold."""
-    ctas = tuple(cta for cta in CTAS if can_serve(cta, work))
-    shapes = _shapes(ctas, work.has_transposed_weights, card.num_sms)
-    tokens: Any = np.array(_token_counts(work))
-    shape, count = np.nonzero(np.greater_equal.outer(Tiling(*shapes).tokens, tokens))
-    return Tiling(*shapes[:, shape])._replace(tokens=tokens[count])
-
-
-def _token_counts(work: Work) -> list[int]:
+def _token_counts(work: Work) -> tuple[int, ...]:
     """Leaves out a count if a smaller one needs no more tiles, or no group is likely to fill it."""
     m, counts = work.product.m, range(STEP, CTAS[0].tokens + 1, STEP)
     if work.product.groups:
         rows, deviation = work.group_rows
         most = min(rows + 4 * deviation, m)
-        return [each for each in counts if min(rows, 256) / 4 <= each < most + STEP]
+        return tuple(each for each in counts if min(rows, 256) / 4 <= each < most + STEP)
     # A swapped tile's tokens lie along the rows of the result, where 16 make a whole sector.
     step = ATOM if work.has_transposed_tokens else 2 * STEP if work.is_swapped else STEP
-    counts = range(step, counts.stop, step)
-    return [x for x in counts if x == step or ceil_div(m, x - step) > ceil_div(m, x)]
+    even = {round_up(ceil_div(m, ceil_div(m, x)), step) for x in range(step, counts.stop, step)}
+    return tuple(sorted(even))
+
+
+@functools.lru_cache(maxsize=256)
+def _every(
+    ctas: tuple[Tiling, ...],
+    token_counts: tuple[int, ...],
+    max_k_blocks: int,
+    has_transposed_weights: bool,
+    is_swapped: bool,
+    num_sms: int,
+) -> tuple[np.ndarray, Any]:
+    """Each shape with each count of tokens that its registers hold, as a table and as `Tilings`."""
+    shapes, tokens = _shapes(ctas, has_transposed_weights, num_sms), np.array(token_counts)
+    shape, count = np.nonzero(np.greater_equal.outer(Tiling(*shapes).tokens, tokens))
+    table = shapes.take(shape, axis=1)
+    every: Any = Tiling(*table)
+    every.tokens[:], every.swapped[:] = tokens[count], is_swapped
+    most = min(max_k_blocks, 4) if has_transposed_weights else max_k_blocks
+    fitting = np.minimum(STAGE_BYTES // every.stage_bytes, most)
+    every.k_blocks[:] = _POWERS_OF_TWO[fitting]
+    return table, Tilings(*table)
 
 
 @functools.lru_cache(maxsize=64)
 def _shapes(ctas: tuple[Tiling, ...], whole_atoms: bool, num_sms: int) -> np.ndarray:
     """Partly filled atoms waste tensor cores, but spread few weights over more CTAs."""
 
-    def atom_rows(cta: Tiling) -> range:
+    def atom_rows(cta: Tiling, cluster_size: int) -> range:
         least = STEP if cta.consumers == 1 else ATOM // 2 + STEP
-        return range(ATOM if whole_atoms or cta.ping_pong else least, ATOM + 1, STEP)
+        is_whole = whole_atoms or cta.ping_pong or cluster_size > 2
+        return range(ATOM if is_whole else least, ATOM + 1, STEP)
 
     return np.array(
         [
@@ -142,6 +165,6 @@ def _shapes(ctas: tuple[Tiling, ...], whole_atoms: bool, num_sms: int) -> np.nda
             for cta in ctas
             for cluster_m, cluster_n in CLUSTERS
             if cluster_m * cluster_n <= num_sms
-            for rows in atom_rows(cta)
+            for rows in atom_rows(cta, cluster_m * cluster_n)
         ]
-    ).T
+    ).T.copy()
