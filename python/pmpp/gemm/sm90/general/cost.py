@@ -17,6 +17,8 @@ BARRIER = 30.0  # for each stage, unless a second consumer hides the wait
 EPILOGUE = 0.07  # for each accumulator, and again if it is activated
 DRAM_BYTE = 0.000273
 REDUCE, PARTIALS_BYTE = 480.0, 0.00083  # for split-K
+#: CTAs outside clusters drift apart while they wait for DRAM, and L2 then merges fewer requests.
+DRIFT = 1.02
 
 
 def cost(product: Product, tiling: Tiling, card: Card) -> float:
@@ -40,6 +42,8 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
     stage = k_blocks * (k_block + LOADED_ROW * (a + b)) + BARRIER * is_alone
     epilogue = EPILOGUE * accumulators * (2 if product.activation else 1)
     on_chip = waves * stages * stage + (0 if tiling.ping_pong else waves - 1) * epilogue
+    if tiling.cluster_size == 1 and product.operand_bytes > 2 * card.l2_bytes:
+        on_chip *= DRIFT
 
     out_bytes = product.batch_size * product.m * product.n * product.out.itemsize
     dram = DRAM_BYTE * (product.operand_bytes + out_bytes)
