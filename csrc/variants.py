@@ -84,9 +84,9 @@ def _general(
     return found
 
 
-def _sm80(kernel: str, formats: Sequence[str], side: int, stages: int) -> dict[str, str]:
+def _multistage(formats: Sequence[str], side: int, stages: int) -> dict[str, str]:
     return {
-        f"gemm_sm80_{kernel}_{x}_{side}": f"prepare<Shape<{_FORMATS[x][0]}, {side}, {stages}>>"
+        f"gemm_sm80_multistage_{x}_{side}": f"prepare<Shape<{_FORMATS[x][0]}, {side}, {stages}>>"
         for x in formats
     }
 
@@ -165,19 +165,9 @@ FAMILIES = {
         "gemm/sm80/multistage.cuh",
         "gemm::sm80_multistage",
         {
-            **_sm80("multistage", _SIXTEEN_BIT, side=64, stages=4),
-            **_sm80("multistage", _SIXTEEN_BIT, side=128, stages=3),
-            **_sm80("multistage", ["bf16x3"], side=64, stages=2),
-        },
-        per_unit=3,
-    ),
-    "gemm_sm80_grouped": Family(
-        "gemm/sm80/grouped.cuh",
-        "gemm::sm80_multistage",
-        {
-            **_sm80("grouped", [*_SIXTEEN_BIT, "tf32"], side=64, stages=4),
-            **_sm80("grouped", _SIXTEEN_BIT, side=128, stages=3),
-            **_sm80("grouped", ["bf16x3"], side=64, stages=2),
+            **_multistage([*_SIXTEEN_BIT, "tf32"], side=64, stages=4),
+            **_multistage(_SIXTEEN_BIT, side=128, stages=3),
+            **_multistage(["bf16x3"], side=64, stages=2),
         },
         per_unit=3,
     ),

@@ -250,7 +250,7 @@ def _odd_matmul(card):
             ("ooo", (3, 2, 3), small_mn.Tiling()),
             ("ntn", (4, 1, 32), small_mn.Tiling()),
             ("tnt", (5, 19, 277), small_mn.Tiling()),
-            ("ono", (2, 2, 17001), small_mn.Tiling(reduces_in_cta=True)),
+            ("ono", (2, 2, 17001), small_mn.Tiling()),
         ]:
             scene = Scene(layouts, "bias relu residual", lambda *given: given, batch=(3, 3))
             yield _matmul("cuda", form, "small result", scene, sizes, card, tiling)

@@ -291,10 +291,10 @@ def _within_limits(product: Product, room: int) -> Iterator[Product]:
     for start, size in ((0, half), (half, extents[axis] - half)):
         m, n, inner, outer = (size if i == axis else extent for i, extent in enumerate(extents))
         part = product._replace(m=m, n=n, batch=(inner, outer))
-        yield from _within_limits(starting_at(part, axis, start), room)
+        yield from _within_limits(_starting_at(part, axis, start), room)
 
 
-def starting_at(product: Product, axis: int, steps: int) -> Product:
+def _starting_at(product: Product, axis: int, steps: int) -> Product:
     """The product that starts `steps` further along M, N or a batch dimension."""
 
     def moved(view: View, along_m: int, along_n: int) -> View:

@@ -109,7 +109,7 @@ CASES = {
     "skewed out": (BFLOAT, "nt", (), 2048, 1501, 136, "bias relu", 0),
     "skewed by its offset": (HALF, "nt", (), 1000, 2048, 64, "", 5),
     "shifted a and skewed out": (HALF, "on", (), 3072, 1203, 71, "", 1),
-    "rows left over": (BFLOAT, "nn", (), 2301, 3001, 2803, "bias", 0),
+    "rows in unequal classes": (BFLOAT, "nn", (), 2301, 3001, 2803, "bias", 0),
     "fp32": (FLOAT, "nn", (2,), 1300, 2100, 300, "", 0),
     "fp32, fused": (FLOAT, "tt", (), 131, 77, 129, "bias silu residual", 1),
 }

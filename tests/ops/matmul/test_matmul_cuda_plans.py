@@ -75,7 +75,7 @@ def test_aligned_operands_are_read_in_place(card, a_transposed, b_transposed):
         (4096, 50257, 768, True, [], False, 15),
         (4096, 50257, 768, False, ["b"], False, 15),
         (4095, 4095, 4095, False, ["ab"], False, 0),
-        (4095, 4095, 2047, False, ["ab", "a"], False, 7),  # Seven rows are done apart.
+        (4095, 4095, 2047, False, ["ab"], False, 0),  # The rows fall into unequal classes.
         (4096, 16384, 2049, False, ["a"], False, 0),
         (16, 768, 50257, False, ["a"], False, 0),
     ],
@@ -128,18 +128,11 @@ def test_a_thin_product_is_one_launch_with_no_scratch(card, batch, m, n, k, dtyp
     assert step.kernel.startswith(f"gemm_{family}") and planned.scratch == 0
 
 
-@pytest.mark.parametrize(("m", "n"), [(5, 4096), (64, 4096), (4096, 16)])
+@pytest.mark.parametrize(("m", "n"), [(4, 4096), (5, 4096), (64, 4096), (4096, 16)])
 def test_fp32_with_a_short_side_copies_only_that(m, n):
     problem = problem_of(matrix(m, 4096, dtype=FLOAT), matrix(4096, n, dtype=FLOAT))
     pack, product, *_ = select.plan(problem, H100).steps
     assert pack.buffers[0].name == ("a" if m < n else "b") and "skinny_fp32" in product.kernel
-
-
-def test_fp32_with_very_few_rows_copies_nothing():
-    problem = problem_of(matrix(4, 4096, dtype=FLOAT), matrix(4096, 4096, dtype=FLOAT))
-    assert [step.kernel for step in select.plan(problem, H100).steps] == [
-        "gemm_sm90_skinny_fp32_16"
-    ]
 
 
 def test_an_empty_sum_reads_no_operand():

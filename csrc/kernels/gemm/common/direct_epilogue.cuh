@@ -70,25 +70,12 @@ struct DirectEpilogue {
   // Turns the fragment of the product at `origin` into the result, and writes it.
   template <typename Format, int kCount>
   __device__ __forceinline__ void finish(float (&values)[kCount], const Coord& origin) const {
-    finish<Format>(values, origin, [&] { store<Format>(values, origin); });
-  }
-
-  // The same, with `write()` in place of `store`.
-  template <typename Format, int kCount, typename Write>
-  __device__ __forceinline__ void finish(float (&values)[kCount], const Coord& origin,
-                                         Write write) const {
     if (!contains(origin)) return;
     if (__builtin_expect(is_fused(), false)) {
       add<Format>(values, bias, origin);
       activate(values, activation);
       add<Format>(values, residual, origin);
     }
-    write();
-  }
-
-  // Writes a fragment straight from registers.
-  template <typename Format, int kCount>
-  __device__ __forceinline__ void store(const float (&values)[kCount], const Coord& origin) const {
     if (!Format::kIs16Bit || out.is_fp32) {
       if (out.paired) {
         visit<float2, 2, kCount>(out, origin,

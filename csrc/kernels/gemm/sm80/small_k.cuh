@@ -27,7 +27,6 @@ struct Params {
   TensorRef a, b;  // with K along their columns
   int k;
   bool swapped;
-  bool has_odd_rows;        // `out` is contiguous along rows that are not made of aligned pairs
   TileScheduler scheduler;  // each tile is one warp's
   DirectEpilogue epilogue;
 };
@@ -56,32 +55,6 @@ struct RowFragments {
     for (int i = 0; i < kCount; ++i) loaded[i].get(to[i]);
   }
 };
-
-// Where pairs cannot be stored, a fragment's own layout would write each sector in several partial
-// stores. This transposes it through shared memory, so that neighbouring lanes write neighbouring
-// elements.
-template <typename Format, int kTileN>
-__device__ __forceinline__ void store_along_rows(const DirectEpilogue& epilogue,
-                                                 const float (&values)[kTileN / 2], Coord origin) {
-  __shared__ __align__(8) float tiles[kWarps][16][kTileN + 8];  // padded against bank conflicts
-  auto& tile = tiles[threadIdx.x / 32];
-  const int lane = threadIdx.x % 32, row = lane / kTileN, column = lane % kTileN;
-#pragma unroll
-  for (int i = 0; i < kTileN / 2; i += 2) {
-    float* const pair = &tile[lane / 4 + i % 4 * 4][i / 4 * 8 + lane % 4 * 2];
-    *reinterpret_cast<float2*>(pair) = {values[i], values[i + 1]};
-  }
-  __syncwarp();
-  origin.row += row, origin.column += column;
-  const int rows = origin.column < epilogue.n ? epilogue.m - origin.row : 0;
-  char* to = epilogue.out.at(origin);
-#pragma unroll
-  for (int i = 0; i < 16; i += 32 / kTileN, to += 32 / kTileN * epilogue.out.row) {
-    const float value[] = {tile[row + i][column]};
-    if (i < rows) epilogue.store_run<Format>(value, to, 1);
-  }
-  __syncwarp();
-}
 
 template <typename Format, int kTileN, int kSteps>
 __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm<Format, kTileN, kSteps>)
@@ -134,12 +107,7 @@ __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm<Format, kTileN, kSteps
         acc[i] = Format::finished_sum(total, carry);
       }
     }
-    epilogue.finish<Format>(acc, origin, [&] {
-      if constexpr (kTileN > 8) {
-        if (params.has_odd_rows) return store_along_rows<Format, kTileN>(epilogue, acc, origin);
-      }
-      epilogue.store<Format>(acc, origin);
-    });
+    epilogue.finish<Format>(acc, origin);
   }
 }
 
@@ -149,7 +117,6 @@ Step prepare(const Settings& settings) {
                        {settings, "b"},
                        static_cast<int>(settings.integer("k")),
                        settings.integer("swapped") != 0,
-                       settings.integer("has_odd_rows") != 0,
                        TileScheduler(settings),
                        DirectEpilogue(settings)};
   const Launcher launch(planned.k <= 16 ? kernel<Format, kTileN, 1> : kernel<Format, kTileN, 2>,

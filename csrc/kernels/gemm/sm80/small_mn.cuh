@@ -17,18 +17,15 @@
 namespace pmpp::gemm::small_mn {
 namespace {
 
-constexpr int kMaxThreads = 512;
-// The largest side at which a CTA holds `kRadix` chunks of a tile, for the in-CTA reduction.
-constexpr int kMaxReducedSide = kMaxThreads / kRadix / 4;
+constexpr int kThreads = 64;
 
 struct Params {
   TensorRef a, b;  // with K along their columns
   SplitK split_k;
-  int chunk_length;  // elements of K that are accumulated from zero: a slice, or one chunk of it
-  uint32_t count;    // tiles, times their slices
+  uint32_t count;  // tiles, times their slices
   int tiles_per_cta;
   Divider side;  // of a tile, which is a block on the diagonal: a power of two
-  Divider ways, chunks, tiles_m, tiles_n, inner;
+  Divider ways, tiles_m, tiles_n, inner;
   DirectEpilogue epilogue;
 };
 
@@ -102,29 +99,13 @@ __device__ __forceinline__ void mainloop(float (&acc)[2], const Params& params,
   if constexpr (!Format::kIs16Bit) Format::finish_sum(acc, carry);
 }
 
-// The in-CTA reduction: the lanes of the first chunk get the sum of all the CTA's chunks, in order.
-__device__ __forceinline__ void reduce_in_cta(float (&acc)[2], const LanePosition& position,
-                                              int chunk, bool has_result) {
-  __shared__ float2 chunks[kRadix][kMaxReducedSide][kMaxReducedSide / 2];
-  if (has_result) chunks[chunk][position.line][position.pair / 2] = {acc[0], acc[1]};
-  __syncthreads();
-  if (!has_result || chunk > 0) return;
-  acc[0] = acc[1] = 0.f;
-#pragma unroll
-  for (const auto& each : chunks) {
-    const float2 pair = each[position.line][position.pair / 2];
-    acc[0] = __fadd_rn(acc[0], pair.x), acc[1] = __fadd_rn(acc[1], pair.y);
-  }
-}
-
 template <typename Format, int kSteps>
-__global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 8) kernel(const __grid_constant__ Params params) {
   ptx::pdl_launch_dependents();
   const DirectEpilogue& epilogue = params.epilogue;
   uint32_t index = threadIdx.x / 4;
   const int line = params.side.take(index), way = params.ways.take(index);
   const LanePosition position{int(params.side.divisor), line, way};
-  const int chunk = params.chunks.take(index);
   index += blockIdx.x * params.tiles_per_cta;
   const bool has_result = index < params.count && way == 0 && position.pair < position.side;
   // Tiles and lines past the end repeat the last, since their results are never stored.
@@ -132,17 +113,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1) kernel(const __grid_constant__
   const int row = params.tiles_m.take(index) * position.side + line;
   const int column = params.tiles_n.take(index) * position.side;
   const int inner = params.inner.take(index), outer = index;
-  const SplitK& split_k = params.split_k;
-  const int k = split_k.slices.take(index) * split_k.slice_k + chunk * params.chunk_length;
-  const int length = min(split_k.k - k, params.chunk_length), lead = way * kBlockK + position.pair;
-  const char* a = params.a.at({min(row, epilogue.m - 1), k + lead, inner, int(index)});
-  const char* b = params.b.at({min(column + line, epilogue.n - 1), k + lead, inner, int(index)});
+  const SplitK::Slice slice = params.split_k[outer];
+  const int lead = way * kBlockK + position.pair, k = slice.first + lead;
+  const char* a = params.a.at({min(row, epilogue.m - 1), k, inner, slice.outer});
+  const char* b = params.b.at({min(column + line, epilogue.n - 1), k, inner, slice.outer});
   ptx::pdl_wait();
 
   float acc[2] = {};
-  mainloop<Format, kSteps>(acc, params, position, a, b, length - lead);
-  if (params.chunks.divisor > 1) reduce_in_cta(acc, position, chunk, has_result);
-  if (!has_result || chunk > 0) return;
+  mainloop<Format, kSteps>(acc, params, position, a, b, slice.length - lead);
+  if (!has_result) return;
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
     const Coord coord{row, column + position.pair + i, inner, outer};
@@ -155,25 +134,18 @@ template <typename Format>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
   const auto batch = settings.integers("batch"), grid = settings.integers("grid");
-  const int tiles_per_cta = get("threads") / 4 / get("side") / get("ways") / get("chunks");
-  const Params planned{{settings, "a"},
-                       {settings, "b"},
-                       SplitK(settings),
-                       get("slice_k") / get("chunks"),
-                       static_cast<uint32_t>(grid[0] * grid[1] * batch[0] * batch[1]),
-                       tiles_per_cta,
-                       Divider(get("side")),
-                       Divider(get("ways")),
-                       Divider(get("chunks")),
-                       Divider(grid[0]),
-                       Divider(grid[1]),
-                       Divider(batch[0]),
-                       DirectEpilogue(settings)};
+  const int tiles_per_cta = kThreads / 4 / get("side") / get("ways");
+  const Params planned{
+      {settings, "a"},         {settings, "b"},
+      SplitK(settings),        static_cast<uint32_t>(grid[0] * grid[1] * batch[0] * batch[1]),
+      tiles_per_cta,           Divider(get("side")),
+      Divider(get("ways")),    Divider(grid[0]),
+      Divider(grid[1]),        Divider(batch[0]),
+      DirectEpilogue(settings)};
   const auto variant = planned.split_k.k <= 16   ? kernel<Format, 1>
                        : planned.split_k.k <= 32 ? kernel<Format, 2>
                                                  : kernel<Format, kBlockK / 16>;
-  const Launcher launch(variant, (planned.count + tiles_per_cta - 1) / tiles_per_cta,
-                        get("threads"));
+  const Launcher launch(variant, (planned.count + tiles_per_cta - 1) / tiles_per_cta, kThreads);
   return step_in_place(launch, planned);
 }
 

@@ -1,30 +1,21 @@
-"""The multistage kernel's form that serves every grouped or gated product from sm_80 on."""
+"""Plans any grouped or gated product for the multistage kernel."""
 
-import enum
 import itertools
 from dataclasses import replace
 
 from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import ceil_div, size_class
-from pmpp.core.plan import Buffer, Plan, Step
+from pmpp.core.plan import Plan, Step
 from pmpp.gemm.grouped import product_of
 from pmpp.gemm.packing import Copy, Scratch, is_transposed, pack, readable
 from pmpp.gemm.product import MAX_EXTENT, View
-from pmpp.gemm.sm80.multistage import RASTER_GROUP, operand
+from pmpp.gemm.sm80.multistage import Divides, launch
 from pmpp.problems.grouped import GroupedProblem
 from pmpp.problems.matmul import RADIX
 
 #: The kernel adds chunks in a tree of two levels, so a longer sum would not have matmul's bits.
 MAX_CHUNKS = RADIX**2
-
-
-class Divides(enum.IntEnum):
-    """What the offsets divide."""
-
-    NOTHING = 0
-    ROWS = 1
-    K = 2
 
 
 def plan(problem: GroupedProblem, card: Card, side: int | None = None) -> Plan:
@@ -77,7 +68,7 @@ def _steps(
     inner = product.batch[0]
     copies: list[Copy] = []
 
-    def loaded(view: View, rows: int, is_weight: bool) -> tuple[Buffer, tuple[int, ...]]:
+    def loaded(view: View, rows: int, is_weight: bool) -> tuple[View, bool]:
         """A group starts anywhere, so what the offsets divide cannot be the contiguous axis."""
         transposed, needed, wanted = divides is Divides.K, list[Copy](), product
         if is_weight and product.format == "bf16x3":  # The kernel loads fp32, and splits it.
@@ -91,31 +82,9 @@ def _steps(
             view, needed = readable(view, rows, wanted, scratch, False, not is_weight)
             transposed = is_transposed(view, product.k)
         copies.extend(needed)
-        return view.buffer, operand(view, rows, transposed)
+        return view, transposed
 
     a, b = loaded(product.a, product.m, False), loaded(product.b, product.n, True)
     up = loaded(product.up, product.n, True) if product.up else b
-    tiled = product
-    if divides is Divides.ROWS:  # The rows after the last group start a tile of their own too.
-        tiled = product._replace(m=(problem.most_row_tiles(side) + 1) * side, batch=(1, 1))
-    if max(tiled.m, tiled.n, tiled.tiles((side, side))) > MAX_EXTENT:
-        raise Unsupported(f"a result of {problem.m} by {problem.n} has too many tiles")
-    units = 2 if product.tf32 else 1  # The kernel counts K in elements of 16 bits.
-    settings = {
-        **tiled.settings((side, side), RASTER_GROUP),
-        "a": a[1],
-        "b": b[1],
-        "up": up[1],
-        "k": product.k * units,
-        "chunk": product.chunk * units,
-        "gated": problem.up is not None,
-        "keeps_sums": problem.keeps_sums,
-        "divides": divides,
-        "offsets_stride": problem.offsets_stride or 0,
-        "groups": problem.groups,
-        "limit": problem.k if divides is Divides.K else problem.m,
-    }
-    out = product.out.buffer
-    sums = [out._replace(name=x) if problem.keeps_sums else out for x in ("second", "third")]
-    buffers = [a[0], b[0], up[0], Buffer("offsets"), *sums, *product.epilogue_buffers()]
-    return [*pack(copies), Step(f"gemm_sm80_grouped_{product.format}_{side}", buffers, settings)]
+    product = product._replace(a=a[0], b=b[0], up=product.up and up[0])
+    return [*pack(copies), launch(product, side, (a[1], b[1], up[1]), product.k, 1, divides)]

@@ -44,14 +44,12 @@ def cost(product: Product, tiling: Tiling, card: Card) -> float:
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
     product = product.transposed() if tiling.swapped else product
-    out = product.out
     settings = {
         **product.settings((tiling.height, tiling.width)),
         "a": product.a.tensor_ref(product.k),
         "b": product.b.tensor_ref(product.k),
         "k": product.k,
         "swapped": tiling.swapped,
-        "has_odd_rows": out.column == out.itemsize and not out.is_paired(product.n),
     }
     buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
     return [Step(f"gemm_small_k_{product.format}_{tiling.width}", buffers, settings)]

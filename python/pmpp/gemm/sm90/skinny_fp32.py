@@ -12,16 +12,13 @@ from pmpp.core.plan import Step
 from pmpp.csrc.variants import SKINNY_WIDTHS
 from pmpp.gemm import packing
 from pmpp.gemm.family import Family, overlapped
-from pmpp.gemm.packing import Copy, Scratch, has_loadable_rows, is_transposed
+from pmpp.gemm.packing import Scratch, has_loadable_rows, is_transposed
 from pmpp.gemm.product import K_BLOCK, Product
 from pmpp.gemm.sm90.hardware import tensor_layout
 from pmpp.gemm.split_k import in_slices, max_splits, slice_length
 from pmpp.problems.matmul import RADIX
 
 HEIGHT = 64
-#: The kernel's spare warps split this many columns of the short operand as fast as DRAM delivers
-#: the large one. More columns are split by a packing launch.
-MAX_UNPACKED_COLUMNS = 4
 
 
 class Tiling(NamedTuple):
@@ -83,12 +80,10 @@ def reads_in_place(tall: Product) -> bool:
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
     """Only the short operand is split in memory. The large one is copied if TMA cannot read it."""
     tall = product.tall()
-    large, short = tall.a, tall.b
-    copies: list[Copy] = []
+    large = tall.a
+    short, copies = packing.copied(tall.b, tall.n, tall, scratch, False, splits=True)
     if not reads_in_place(tall):
-        large, copies = packing.copied(large, tall.m, tall, scratch, True, splits=False)
-    if tall.n > MAX_UNPACKED_COLUMNS:
-        short, more = packing.copied(short, tall.n, tall, scratch, False, splits=True)
+        large, more = packing.copied(large, tall.m, tall, scratch, True, splits=False)
         copies += more
     a, b = (large, short) if tall is product else (short, large)
     return product._replace(a=a, b=b), packing.pack(copies)
@@ -108,7 +103,6 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
         )
         box = (K_BLOCK, tile[1], 1 if tiling.halved else 3)
         short_map = tensor_layout(short, batch, (k, tall.n, 3), (short.row, short.component), box)
-        is_split = short.itemsize == 2
         settings = {
             **tall.settings(tile),
             "k": k,
@@ -123,8 +117,7 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
             "blocks": min(tall.tiles(tile), card.num_sms),
             "has_batch": [x != 0 for x in (large.inner, large.outer, short.inner, short.outer)],
             "large_map": large_map,
-            "small_map": short_map if is_split else (),
-            "unsplit": (0,) * 6 if is_split else short.tensor_ref(k),
+            "small_map": short_map,
         }
         buffers = [large.buffer, short.buffer, *tall.epilogue_buffers()]
         return Step(f"gemm_sm90_skinny_fp32_{tiling.width}", buffers, settings)

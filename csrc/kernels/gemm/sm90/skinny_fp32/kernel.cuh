@@ -1,10 +1,10 @@
 // sm90_skinny_fp32: Hopper's bf16x3 matmul of a large fp32 operand by a small one, of a few rows or
 // columns. The large operand is read once, as it is, and split in registers. The small one is split
-// by a packing pass or, if it is very small, in this kernel.
+// by a packing pass.
 //
 // CTAs are persistent. Three or four consumer warpgroups take the k_blocks in turn, multiply them
-// with wgmma, and add their products in K's order. In the last warpgroup, one warp loads through
-// TMA and three are converters, which split the small operand.
+// with wgmma, and add their products in K's order. One thread of the last warpgroup is the
+// producer, which loads through TMA.
 #pragma once
 
 #include "../../../ptx/pdl.cuh"
@@ -12,7 +12,6 @@
 #include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
 #include "consumer.cuh"
-#include "converter.cuh"
 
 namespace pmpp::gemm::sm90_skinny_fp32 {
 
@@ -39,8 +38,7 @@ __device__ __forceinline__ void run_producer(const Params& params, sm90::Pipelin
             : ptx::tma_load(to + offset, params.large, first, pipeline.full());
       };
       pipeline.producer_acquire();
-      ptx::mbarrier_expect_tx(pipeline.full(),
-                              params.unsplit.present ? 2 * kBoxBytes : Shape::kStageBytes);
+      ptx::mbarrier_expect_tx(pipeline.full(), Shape::kStageBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int k = work.k_of(params, stage, half * params.halved);
@@ -52,7 +50,6 @@ __device__ __forceinline__ void run_producer(const Params& params, sm90::Pipelin
           load_large(half * kBoxBytes / 2 + kBoxBytes, k + kBlockK / 2, row);
         }
       }
-      if (params.unsplit.present) continue;
       // One box takes all the components of a whole tile, or one component of one k_block of a
       // halved one.
 #pragma unroll 1
@@ -75,11 +72,10 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (warp < 2 * Shape::kConsumers && ptx::elect_one()) {
       ptx::mbarrier_init(Shape::turn(pipeline, warp), kWarpgroup >> params.halved);
     }
-    // The producer fills a stage, and with it every lane of one converter.
-    pipeline.init(warp, Shape::kStages, params.unsplit.present ? 1 + 32 : 1, kWarpgroup / 32);
+    pipeline.init(warp, Shape::kStages, 1, kWarpgroup / 32);
   } else if (threadIdx.x == Shape::kThreads - 1) {
     ptx::prefetch_tensor_map(params.large);
-    if (!params.unsplit.present) ptx::prefetch_tensor_map(params.small);
+    ptx::prefetch_tensor_map(params.small);
   }
   __syncthreads();
   ptx::pdl_launch_dependents();
@@ -89,15 +85,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     Consumer<Shape>(params, shared, warp / 4).run();
   } else {
     if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_dec<kProducerRegisters>();
-    if (warp % 4 < kConverters) {
-      if (params.unsplit.present) run_converter<Shape>(params, shared, warp % 4);
-    } else if (ptx::elect_one()) {
-      run_producer<Shape>(params, pipeline);
-    }
+    if (warp % 4 == 3 && ptx::elect_one()) run_producer<Shape>(params, pipeline);
   }
 }
 
-// The buffers are the large operand, the small one or its components, out, bias and residual.
+// The buffers are the large operand, the small one's components, out, bias and residual.
 template <int kTileN>
 Step prepare(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
@@ -110,8 +102,7 @@ Step prepare(const Settings& settings) {
                        get("chunk") / kBlockK,
                        {{has.at(0) != 0, has.at(1) != 0}, {has.at(2) != 0, has.at(3) != 0}},
                        TileScheduler(settings),
-                       DirectEpilogue(settings),
-                       {settings, "unsplit"}};
+                       DirectEpilogue(settings)};
   const sm90::TensorMapEncoder large(settings.integers("large_map"));
   const sm90::TensorMapEncoder small(settings.integers("small_map"));
   void (*const kernels[2][2])(Params) = {
@@ -124,7 +115,6 @@ Step prepare(const Settings& settings) {
     Params params = kept.get();
     large.encode(params.large, call.buffers[0]);
     small.encode(params.small, call.buffers[1]);
-    params.unsplit.bind(call.buffers[1]);
     params.epilogue.bind(call.buffers + 2);
     launch(&params, call);
   };

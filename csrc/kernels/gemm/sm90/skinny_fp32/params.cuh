@@ -19,8 +19,6 @@ using sm90::kWarpgroup;
 constexpr int kTileM = 64, kSteps = kBlockK / 16;
 // A k_block of the large operand comes in two TMA boxes, each of 64 lines of 32 values.
 constexpr int kBoxBytes = 64 * kBlockKBytes;
-// The warps that share the producer's warpgroup.
-constexpr int kConverters = 3;
 constexpr int kBarrierBytes = 1024;
 
 // `kSwapped` says that the large operand is the call's b, and `kTransposed` that it is MN-major.
@@ -42,7 +40,7 @@ struct Shape {
   static constexpr int kSharedBytes = kStagesOffset + kStages * kStageBytes;
   // No warp is then ever two phases ahead of a stage, which an mbarrier's parity could not tell,
   // and there is a warp to initialize each stage's mbarriers and each turn's.
-  static_assert(kStages >= 2 * kConsumers && 32 * kStages < kThreads && kConsumers >= kConverters);
+  static_assert(kStages >= 2 * kConsumers && 32 * kStages < kThreads);
 
   static __device__ __forceinline__ sm90::Pipeline pipeline(const char* shared, int first_stage) {
     const uint32_t base = __cvta_generic_to_shared(shared);
@@ -69,7 +67,6 @@ struct Params {
   int has_batch[2][2];  // for each of the two maps and batch dimensions
   TileScheduler scheduler;
   DirectEpilogue epilogue;
-  TensorRef unsplit;  // the small operand with K along its columns, if the converters split it
 };
 
 // One tile over one split-K slice.

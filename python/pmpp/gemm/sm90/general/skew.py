@@ -21,8 +21,6 @@ MAX_COLUMNS = 6144
 SECTOR_BYTES = 32
 #: A longer K hides the staged stores anyway, and loses more by tiles that start early.
 MAX_K = 2048
-#: The multiply-adds that skewing has to speed up to repay a launch for the rows left over.
-MIN_WORK_FOR_LEFTOVERS = 1 << 34
 
 
 def skewed(product: Product, card: Card) -> Product:
@@ -45,22 +43,6 @@ def skewed(product: Product, card: Card) -> Product:
         fitting = (size for size in (SECTOR_BYTES, VECTOR_BYTES) if _suits(product, out, size))
         product = product._replace(out=out._replace(boundary=next(fitting, 0)))
     return product
-
-
-def skewed_rows(product: Product, card: Card) -> int:
-    """M, or fewer rows if only those fall into equal classes that fill their tiles."""
-
-    if product.m * product.n * product.k < MIN_WORK_FOR_LEFTOVERS:
-        return product.m
-
-    def skews(rows: int) -> int:
-        found = skewed(product._replace(m=rows), card)
-        return bool(found.a.boundary) + bool(found.out.boundary)
-
-    m, count = product.m, max(_classes(view, VECTOR_BYTES) for view in (product.a, product.out))
-    heads = (m, m - m % count, m - m % (count * TILE_ROWS))
-    large = [rows for rows in heads if rows * product.n * product.k >= MIN_WORK_FOR_LEFTOVERS]
-    return max(large, key=skews)
 
 
 def in_row_classes(product: Product) -> Product:
