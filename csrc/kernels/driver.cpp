@@ -17,46 +17,6 @@ constexpr int kDefaultSharedBytes = 48 << 10;
   throw std::runtime_error(std::string("pmpp: ") + what + " failed: " + reason);
 }
 
-// A cache of driver queries. Repeating one for each new size would take longer than the launch.
-template <typename Key, typename Value>
-class QueryCache {
- public:
-  template <typename Ask>
-  Value get(const Key& key, Ask ask) {
-    const std::lock_guard lock(mutex_);
-    const auto found = known_.find(key);
-    return (found == known_.end() ? known_.emplace(key, ask()).first : found)->second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<Key, Value> known_;
-};
-
-int current_device() {
-  int device;
-  check(cudaGetDevice(&device), "finding the current device");
-  return device;
-}
-
-// The kernel on the current device, and whether its code has the wait that PDL needs.
-std::pair<CUfunction, bool> load(const void* kernel, int shared_bytes) {
-  cudaFuncAttributes compiled;
-  check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
-  if (shared_bytes + compiled.sharedSizeBytes > kDefaultSharedBytes) {
-    // It is raised to the card's limit, since plans with other needs share the kernel.
-    int limit;
-    check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device()),
-          "reading a device attribute");
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               limit - compiled.sharedSizeBytes),
-          "raising a kernel's shared memory");
-  }
-  CUfunction function;
-  check(cudaGetFuncBySymbol(&function, kernel), "loading a kernel");
-  return {function, compiled.ptxVersion >= 90};
-}
-
 }  // namespace
 
 void check(cudaError_t status, const char* what) {
@@ -86,18 +46,30 @@ void* driver_function(const char* name) {
 
 Launcher::Launcher(const void* kernel, dim3 grid, dim3 block, int shared_bytes, int cluster)
     : grid_(grid), block_(block), shared_bytes_(shared_bytes), cluster_(cluster) {
-  static auto& loaded =
-      *new QueryCache<std::tuple<int, const void*, int>, std::pair<CUfunction, bool>>;
-  std::tie(function_, has_pdl_wait_) = loaded.get({current_device(), kernel, shared_bytes},
-                                                  [=] { return load(kernel, shared_bytes); });
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
+  has_pdl_wait_ = compiled.ptxVersion >= 90;
+  if (shared_bytes + compiled.sharedSizeBytes > kDefaultSharedBytes) {
+    // It is raised to the card's limit, since plans with other needs share the kernel.
+    int device, limit;
+    check(cudaGetDevice(&device), "finding the current device");
+    check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          "reading a device attribute");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               limit - compiled.sharedSizeBytes),
+          "raising a kernel's shared memory");
+  }
+  check(cudaGetFuncBySymbol(&function_, kernel), "loading a kernel");
 }
 
 void Launcher::limit_to_resident_clusters() {
   if (cluster_ == 1) return;
-  static auto& resident =
-      *new QueryCache<std::tuple<CUfunction, unsigned, unsigned, unsigned>, int>;
-  const unsigned threads = block_.x * block_.y * block_.z;
-  const int most = resident.get({function_, threads, shared_bytes_, cluster_}, [this] {
+  // The answers are cached, since the occupancy query would slow the planning of each new size.
+  static std::mutex mutex;
+  static auto& known = *new std::map<std::tuple<CUfunction, unsigned, unsigned, unsigned>, int>;
+  const std::lock_guard lock(mutex);
+  int& most = known[{function_, block_.x * block_.y * block_.z, shared_bytes_, cluster_}];
+  if (most == 0) {
     CUlaunchAttribute cluster;
     CUlaunchConfig launch = config(&cluster);
     // More than any card runs at once, so that the answer holds for every grid.
@@ -105,8 +77,8 @@ void Launcher::limit_to_resident_clusters() {
     int clusters;
     check(PMPP_DRIVER_FUNCTION(cuOccupancyMaxActiveClusters)(&clusters, function_, &launch),
           "counting resident clusters");
-    return std::max(clusters, 1);
-  });
+    most = std::max(clusters, 1);
+  }
   grid_.x = std::min(grid_.x, most * cluster_);
 }
 
