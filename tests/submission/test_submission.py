@@ -142,7 +142,7 @@ def test_cuda_file_holds_the_kernels_for_any_size_and_no_other_ops(op):
         *CONTRACTS[op].shapes,
         "scratch",
     }
-    assert all(name.startswith(op) for name in table)
+    assert all(name.startswith("gemm" if op == "matmul" else op) for name in table)
     for name, family in VARIANTS.items():
         assert (f"csrc/kernels/{family.header}" in file["FILES"]) or name not in table
 
