@@ -5,7 +5,7 @@ from collections.abc import Sequence
 Sizes = tuple[int, ...]
 
 
-def _squares(*sides: int) -> list[Sizes]:
+def squares(*sides: int) -> list[Sizes]:
     return [(side, side) for side in sides]
 
 
@@ -15,8 +15,8 @@ def _cubes(*sides: int) -> list[Sizes]:
 
 #: Its tests and then its benchmarks, as (H, W), or (M, N, K) for matmul.
 SIZES = {
-    "vadd": _squares(127, 128, 129, 256, 512, 1024, 2048, 4096, 8192, 16384),
-    "grayscale": _squares(128, 256, 512, 1024, 2048, 4096, 8192, 16384),
+    "vadd": squares(127, 128, 129, 256, 512, 1024, 2048, 4096, 8192, 16384),
+    "grayscale": squares(128, 256, 512, 1024, 2048, 4096, 8192, 16384),
     "matmul": [
         *_cubes(64, 128, 256),
         *((32, 512, 32), (64, 1024, 64)),
