@@ -1,1 +1,1 @@
-"""The grouped and gated products in Triton: matmul's main loop, another tile scheduler."""
+"""The Triton back end of the grouped and gated products, on matmul's kernel."""

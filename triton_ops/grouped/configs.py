@@ -29,22 +29,23 @@ _GATED_CONFIGS = tuple(
 )
 #: A gated tile's prologue and epilogue as a length of K, unless a second CTA on the SM hides them.
 _GATED_TILE_COST = 480
+#: For groups along K. Two or more of this tile fit an SM, so one CTA's epilogue overlaps another's
+#: main loop. That pays while the mean length of a group is under `_LONG_GROUP`.
+_SHORT_K_CONFIG, _LONG_GROUP = Config(128, 128, 32, warps=4, stages=4, store_n=64), 1024
+_SMALL_CONFIG = Config(64, 64, 64, warps=4, stages=4)
 
 
-def candidates(problem: GroupedProblem, card: Card, vectorized: bool) -> list[Config]:
-    found = _fitting(problem, card, vectorized)
-    return [
-        x for x in found if problem.k <= problem.chunk or matmul.can_reduce_in_cta(problem, card, x)
-    ]
-
-
-def _fitting(problem: GroupedProblem, card: Card, vectorized: bool) -> list[Config]:
-    if (method := matmul.method_of(problem)) != "half":
-        found = list(matmul.candidates(problem, card, vectorized))
-        # The larger tile has no room for a weight both in fp32 and as its bf16x3 split.
-        return found[-1:] if method == "bf16x3" else found
-    configs = _CONFIGS if problem.up is None else _GATED_CONFIGS
-    return list(filter(None, (matmul.fit_to_card(problem, card, x, vectorized) for x in configs)))
+def _candidates(problem: GroupedProblem, card: Card, vectorized: bool) -> list[Config]:
+    method = matmul.method_of(problem)
+    if method == "half":
+        found = matmul.fit_to_card(
+            problem, card, _GATED_CONFIGS if problem.up else _CONFIGS, vectorized
+        )
+    else:
+        found = matmul.candidates(problem, card, vectorized)
+    # The larger bf16x3 tile has no room for a weight both in fp32 and split.
+    found = found[-1:] if method == "bf16x3" else found
+    return [x for x in found if matmul.can_sum(problem, card, x, problem.k)]
 
 
 def choose(problem: GroupedProblem, card: Card, vectorized: bool) -> Config:
@@ -57,4 +58,14 @@ def choose(problem: GroupedProblem, card: Card, vectorized: bool) -> Config:
             waves * max(area, LOAD_COST * edge) * (problem.k + overhead * (config.residents == 1))
         )
 
-    return min(candidates(problem, card, vectorized), key=time)
+    return min(_candidates(problem, card, vectorized), key=time)
+
+
+def choose_over_k(problem: GroupedProblem, card: Card) -> Config:
+    if matmul.method_of(problem) != "half":
+        return matmul.candidates(problem, card)[-1]
+    config = _CONFIGS[0] if problem.k >= _LONG_GROUP * problem.groups else _SHORT_K_CONFIG
+    is_narrow = min(problem.m, problem.n) <= _SMALL_CONFIG.block_m
+    if is_narrow or matmul.tile_count(problem, config) < card.num_sms:
+        config = _SMALL_CONFIG
+    return matmul.fit_to_card(problem, card, [config], vectorized=True)[0]

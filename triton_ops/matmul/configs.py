@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
@@ -121,8 +122,10 @@ def levels_of(length: int, chunk: int) -> int:
     return 1 + levels_of(length, chunk * RADIX) if length > chunk else 0
 
 
-def can_reduce_in_cta(problem: MatmulProblem, card: Card, config: Config) -> bool:
-    """Whether one CTA has the registers to add up several chunks of K."""
+def can_sum(problem: MatmulProblem, card: Card, config: Config, length: int) -> bool:
+    """Whether one CTA can sum `length` terms. Several chunks of K need a second accumulator."""
+    if length <= problem.chunk:
+        return True
     area = config.block_m * config.block_n
     if method_of(problem) == "half" and card.arch // 10 == 9:
         return area <= _HOPPER_IN_CTA_MAX_AREA
@@ -149,38 +152,39 @@ def shared_memory(problem: MatmulProblem, card: Card, config: Config) -> int:
     return (config.stages + chained) * stage + subtile * staged + barriers_and_rows
 
 
-def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple[Config, ...]:
+def candidates(problem: MatmulProblem, card: Card, vectorized: bool = True) -> list[Config]:
     """The configs that `choose` picks from, each with as many stages as the card holds.
 
     `vectorized` says whether both operands can be read 16 bytes at a time.
     """
     method = method_of(problem)
     configs = _BF16X3_CONFIGS[bf16x3_block_k(card)] if method == "bf16x3" else _CONFIGS[method]
-    return tuple(filter(None, (fit_to_card(problem, card, each, vectorized) for each in configs)))
+    return fit_to_card(problem, card, configs, vectorized)
 
 
 def fit_to_card(
-    problem: MatmulProblem, card: Card, config: Config, vectorized: bool
-) -> Config | None:
-    """`config`, cut down to what the card holds, or None if it cannot hold that tile."""
-    if not vectorized:
-        if config.block_m * config.block_n > _SCALAR_MAX_AREA:
-            return None
-        block_k = min(config.block_k, _SCALAR_BLOCK_K)
-        config = replace(config, block_k=block_k, residents=_SCALAR_CTAS_PER_SM)
-    if card.arch // 10 != 9:
-        if config.block_m * config.block_n > _PORTABLE_MAX_AREA:
-            return None
-        # Overlapping takes registers or tensor memory, and is tuned only for Hopper.
-        config = replace(config, overlap=False)
-    variants = (
-        replace(config, stages=stages, store_n=store_n)
-        for stages in range(config.stages, 1, -1)
-        for store_n in (config.store_n, 64, 32)
-    )
-    return next(
-        (x for x in variants if shared_memory(problem, card, x) <= card.shared_memory), None
-    )
+    problem: MatmulProblem, card: Card, configs: Iterable[Config], vectorized: bool
+) -> list[Config]:
+    """Those of `configs` whose tile the card can hold, each cut down until it does."""
+    found: list[Config] = []
+    for config in configs:
+        area = config.block_m * config.block_n
+        if not vectorized:
+            if area > _SCALAR_MAX_AREA:
+                continue
+            block_k = min(config.block_k, _SCALAR_BLOCK_K)
+            config = replace(config, block_k=block_k, residents=_SCALAR_CTAS_PER_SM)
+        if card.arch // 10 != 9:
+            if area > _PORTABLE_MAX_AREA:
+                continue
+            # Overlapping takes registers or tensor memory, and is tuned only for Hopper.
+            config = replace(config, overlap=False)
+        for stages, store_n in product(range(config.stages, 1, -1), (config.store_n, 64, 32)):
+            smaller = replace(config, stages=stages, store_n=store_n)
+            if shared_memory(problem, card, smaller) <= card.shared_memory:
+                found.append(smaller)
+                break
+    return found
 
 
 def tile_count(problem: MatmulProblem, config: Config) -> int:
@@ -233,7 +237,7 @@ def _slice_lengths(
 ) -> Iterator[int]:
     """All of K; one chunk; and without batch invariance, K cut into `splits` slices."""
     whole = round_up(max(problem.k, 1), _SLICE_STEP)
-    if problem.k <= problem.chunk or can_reduce_in_cta(problem, card, config):
+    if can_sum(problem, card, config, problem.k):
         yield whole
     shorter = [problem.chunk]
     if splits > 1 and not problem.batch_invariant:

@@ -11,6 +11,7 @@ from pmpp.triton_ops.matmul.tiles import (
     decode,
     device_function,
     load_tile,
+    locate_tile,
     pdl_wait,
     store_tile,
     to_fp32,
@@ -35,63 +36,49 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 @device_function
 def epilogue(
-    acc, out, bias, residual, out_strides, bias_strides, residual_strides, sizes, matrix, plane,
-    row, column, OUT: tl.constexpr, BIAS: tl.constexpr, RESIDUAL: tl.constexpr,
-    ACTIVATION: tl.constexpr, STORE_N: tl.constexpr, INT64: tl.constexpr,
+    acc, out, layout, bias, bias_layout, residual, residual_layout, index, plane, origin, extent,
+    ACTIVATION: tl.constexpr, STORE_N: tl.constexpr,
 ):  # fmt: skip
     """Applies the epilogue and stores the tile, `STORE_N` columns at a time."""
     ROWS: tl.constexpr = acc.shape[0]
-    COLUMNS: tl.constexpr = acc.shape[1]
-    if COLUMNS > STORE_N:
-        halves = tl.split(acc.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1))
+    COLS: tl.constexpr = acc.shape[1]
+    if COLS > STORE_N:
+        halves = tl.split(acc.reshape(ROWS, 2, COLS // 2).permute(0, 2, 1))
         for i in tl.static_range(2):
             epilogue(
-                halves[i], out, bias, residual, out_strides, bias_strides, residual_strides, sizes,
-                matrix, plane, row, column + i * (COLUMNS // 2), OUT, BIAS, RESIDUAL, ACTIVATION,
-                STORE_N, INT64,
+                halves[i], out, layout, bias, bias_layout, residual, residual_layout, index, plane,
+                (origin[0], origin[1] + i * (COLS // 2)), extent, ACTIVATION, STORE_N,
             )  # fmt: skip
     else:
-        origin, extent = (row, column), (decode(sizes[0], INT64), decode(sizes[1], INT64))
         if bias is not None:
-            acc += to_fp32(load_tile(
-                bias, bias_strides, sizes, matrix, 0, origin, extent, ROWS, COLUMNS, BIAS, INT64
-            ))  # fmt: skip
+            acc += to_fp32(load_tile(bias, bias_layout, index, 0, origin, extent, ROWS, COLS))
         acc = activate(acc, ACTIVATION)
         if residual is not None:
-            acc += to_fp32(load_tile(
-                residual, residual_strides, sizes, matrix, 0, origin, extent, ROWS, COLUMNS,
-                RESIDUAL, INT64,
-            ))  # fmt: skip
-        store_tile(acc, out, out_strides, sizes, matrix, plane, origin, extent, OUT, INT64)
+            addend = load_tile(residual, residual_layout, index, 0, origin, extent, ROWS, COLS)
+            acc += to_fp32(addend)
+        store_tile(acc, out, layout, index, plane, origin, extent)
 
 
 @triton.jit(do_not_specialize_on_alignment=["partials", "out", "bias", "residual"])
 def split_k_reduce_kernel(
-    partials, out, bias, residual, partial_strides, out_strides, bias_strides, residual_strides,
-    sizes, PARTIALS: tl.constexpr, OUT: tl.constexpr, BIAS: tl.constexpr, RESIDUAL: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INT64: tl.constexpr,
+    partials, out, bias, residual, partials_layout, out_layout, bias_layout, residual_layout, sizes,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, INT64: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """One level of the reduction: a plane of `out` gets the sum of `RADIX` planes of `partials`.
 
-    `sizes` is M, N, the planes of `partials` and the batch.
+    `sizes` is the planes of `partials`, M, N and the batch.
     """
     pdl_wait(PDL)
-    extent = (decode(sizes[0], INT64), decode(sizes[1], INT64))
-    tiles_m, tiles_n = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
-    planes = decode(sizes[2], INT64)
-    groups = tl.cdiv(planes, RADIX)
-    tile, group = tl.program_id(0) // groups, tl.program_id(0) % groups
-    matrix = tile // tiles_n // tiles_m
-    row, column = tile // tiles_n % tiles_m * ROWS, tile % tiles_n * COLUMNS
-    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-    end = tl.minimum(planes, (group + 1) * RADIX)
-    for split in tl.range(group * RADIX, end, loop_unroll_factor=8):
-        acc += load_tile(
-            partials, partial_strides, sizes, matrix, split, (row, column), extent, ROWS, COLUMNS,
-            PARTIALS, INT64,
-        )  # fmt: skip
+    planes = decode(sizes[0], INT64)
+    out_planes = tl.cdiv(planes, RADIX)
+    tile, plane = tl.program_id(0) // out_planes, tl.program_id(0) % out_planes
+    index, origin, extent = locate_tile(tile, sizes[1:], ROWS, COLS, INT64)
+    acc = tl.zeros((ROWS, COLS), tl.float32)
+    end = tl.minimum(planes, (plane + 1) * RADIX)
+    for split in tl.range(plane * RADIX, end, loop_unroll_factor=8):
+        acc += load_tile(partials, partials_layout, index, split, origin, extent, ROWS, COLS)
     epilogue(
-        acc, out, bias, residual, out_strides, bias_strides, residual_strides, sizes, matrix,
-        group, row, column, OUT, BIAS, RESIDUAL, ACTIVATION, COLUMNS, INT64,
+        acc, out, out_layout, bias, bias_layout, residual, residual_layout, index, plane, origin,
+        extent, ACTIVATION, COLS,
     )  # fmt: skip

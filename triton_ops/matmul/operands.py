@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 
 import torch
+import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pmpp.core.card import Card
@@ -31,8 +32,14 @@ class Operand:
     transposed: bool
     planes: int = 1
     plane_stride: int = 0
-    #: Whether the fast axis may be read and written up to the next whole vector.
-    padded: bool = False
+    #: What a scratch copy is made from. Scratch may be accessed up to the next whole vector.
+    source: "Operand | None" = None
+    #: The rows and columns of a tile, if TMA moves it.
+    tma_tile: tuple[int, int] | None = None
+    #: One of `HINTS`, for accesses through pointers.
+    hint: str = ""
+    #: Whether a load gives a single row, which stands for all rows.
+    one_row: bool = False
 
     @staticmethod
     def of(layout: Matrices, rows: int, columns: int, batch: tuple[int, ...]) -> "Operand":
@@ -51,9 +58,8 @@ class Operand:
         down, across = (1, pitch) if transposed else (pitch, 1)
         layout = Matrices(dtype, down, across, tuple(batch_strides), misalignment=0)
         plane_stride = height * pitch if planes > 1 else 0
-        return Operand(
-            layout, self.rows, self.columns, self.batch, transposed, planes, plane_stride, True
-        )
+        sizes, source = (self.rows, self.columns, self.batch), self.source or self
+        return Operand(layout, *sizes, transposed, planes, plane_stride, source)
 
     def _slow_first(self, down: int, across: int) -> tuple[int, int]:
         return (across, down) if self.transposed else (down, across)
@@ -83,7 +89,7 @@ class Operand:
     def elements(self) -> int:
         """A bound on the elements from the first to the last; exact for scratch."""
         (height, width), (slow, fast) = self._shape, self._strides
-        return self._last_matrix + (height * slow if self.padded else height * slow + width * fast)
+        return self._last_matrix + (height * slow if self.source else height * slow + width * fast)
 
     @property
     def needs_int64(self) -> bool:
@@ -98,7 +104,7 @@ class Operand:
     @property
     def has_vectors(self) -> bool:
         row_bytes = self._shape[1] * self.layout.dtype.itemsize
-        return self._is_aligned and (self.padded or is_whole_vectors(row_bytes))
+        return self._is_aligned and (self.source is not None or is_whole_vectors(row_bytes))
 
     def fits_tma(self, card: Card) -> bool:
         """Whether TMA can load it. A store writes whole vectors, so it also needs `has_vectors`."""
@@ -109,27 +115,26 @@ class Operand:
             return False
         return may_use_tma(card, *self._descriptor(), self.layout.dtype.itemsize)
 
-    def access(self, tma: bool = False, hint: str = "") -> int:
-        """The access flags that `tiles.py` defines. TMA takes no `hint`."""
-        if tma or self.has_vectors:
-            how = tiles.TMA.value if tma else tiles.VECTORS.value
+    def kernel_layout(self, int64: bool) -> tuple[object, ...]:
+        """The flags and strides that `tiles.py` reads."""
+        flags = tiles.TRANSPOSED.value * self.transposed | tiles.ONE_ROW.value * self.one_row
+        flags |= tiles.WIDE.value * int64
+        unit = (gcd(*self._outer_strides) or 1) if self.tma_tile else 1
+        if self.tma_tile:
+            flags |= tiles.TMA.value
         else:
-            how = tiles.CONTIGUOUS.value if self._strides[1] == 1 else 0
-        if not tma:
-            how |= tiles.HINT_UNIT.value * HINTS.index(hint)
-        return how | (tiles.TRANSPOSED.value if self.transposed else 0)
+            flags |= tiles.VECTORS.value * self.has_vectors
+            flags |= tiles.CONTIGUOUS.value * (self._strides[1] == 1)
+            flags |= tiles.HINT_UNIT.value * HINTS.index(self.hint)
+        outer = (stride // unit for stride in self._outer_strides)
+        return tl.constexpr(flags), *tiles.encode(*self._strides, *outer)
 
-    def strides(self, tma: bool = False) -> tuple[int, ...]:
-        """The strides as a kernel takes them."""
-        unit = (gcd(*self._outer_strides) or 1) if tma else 1
-        return tiles.encode(*self._strides, *(stride // unit for stride in self._outer_strides))
-
-    def base(self, tma: bool, block_rows: int, block_columns: int) -> Callable[..., object]:
+    def base(self) -> Callable[[torch.Tensor], object]:
         """The function from a tensor to a kernel's argument: the tensor, or its TMA descriptor."""
-        if not tma:
+        if not self.tma_tile:
             return lambda tensor: tensor
         shape, strides = self._descriptor()
-        block = [*[1] * (len(shape) - 2), *self._slow_first(block_rows, block_columns)]
+        block = [*[1] * (len(shape) - 2), *self._slow_first(*self.tma_tile)]
         return lambda tensor: TensorDescriptor(tensor, shape, strides, block)
 
     def _descriptor(self) -> tuple[list[int], list[int]]:

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from pmpp.triton_ops.matmul.tiles import (
-    decode,
     device_function,
     load_tile,
+    locate_tile,
     pdl_wait,
     store_tile,
 )
@@ -42,36 +42,15 @@ def split_bf16x3(x):
 
 @triton.jit(do_not_specialize_on_alignment=["source", "target"])
 def pack_kernel(
-    source, target, source_strides, target_strides, sizes,
-    SOURCE: tl.constexpr, TARGET: tl.constexpr, METHOD: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, INT64: tl.constexpr, PDL: tl.constexpr,
+    source, target, source_layout, target_layout, sizes, METHOD: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr, INT64: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One tile per program. `sizes` is rows, columns and the batch."""
     pdl_wait(PDL)
-    extent = (decode(sizes[0], INT64), decode(sizes[1], INT64))
-    tiles_m, tiles_n = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
-    tile = tl.program_id(0)
-    matrix = tile // tiles_n // tiles_m
-    origin = (tile // tiles_n % tiles_m * ROWS, tile % tiles_n * COLUMNS)
-    x = load_tile(
-        source, source_strides, sizes, matrix, 0, origin, extent, ROWS, COLUMNS, SOURCE, INT64
-    )
-    if METHOD == "bf16x3" and target.dtype.element_ty == tl.bfloat16:
-        components = split_bf16x3(x)
-        for i in tl.static_range(3):
-            store_tile(
-                components[i],
-                target,
-                target_strides,
-                sizes,
-                matrix,
-                i,
-                origin,
-                extent,
-                TARGET,
-                INT64,
-            )
-    else:
-        if METHOD == "tf32":
-            x = _round_off(x, 13)  # Tensor cores would truncate, which biases the sum.
-        store_tile(x, target, target_strides, sizes, matrix, 0, origin, extent, TARGET, INT64)
+    index, origin, extent = locate_tile(tl.program_id(0), sizes, ROWS, COLS, INT64)
+    x = load_tile(source, source_layout, index, 0, origin, extent, ROWS, COLS)
+    if METHOD == "tf32":
+        x = _round_off(x, 13)  # Tensor cores would truncate, which biases the sum.
+    planes = (x,) if x.dtype == target.dtype.element_ty else split_bf16x3(x)
+    for plane in tl.static_range(len(planes)):
+        store_tile(planes[plane], target, target_layout, index, plane, origin, extent)

@@ -10,18 +10,9 @@ from dataclasses import replace
 
 from pmpp.core.card import Card
 from pmpp.problems.matmul import MatmulProblem
-from pmpp.triton_ops.matmul.configs import (
-    Config,
-    bf16x3_block_k,
-    can_reduce_in_cta,
-    candidates,
-    fit_to_card,
-    method_of,
-    modelled_time,
-    shared_memory,
-    tile_count,
-)
-from pmpp.triton_ops.matmul.launch import Setup, setup_for, takes_tma
+from pmpp.triton_ops.matmul import configs
+from pmpp.triton_ops.matmul.configs import Config, method_of, modelled_time, tile_count
+from pmpp.triton_ops.matmul.launch import is_vectorized, setup_for, takes_tma
 from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, size_class, varied
 
 VALUES = {
@@ -89,18 +80,16 @@ def bucket(problem: MatmulProblem, card: Card) -> str | None:
 
 def admits(problem: MatmulProblem, card: Card, config: Config) -> bool:
     setup, method = setup_for(problem, card), method_of(problem)
-    vectorized = _is_vectorized(card, setup, config.tma)
+    vectorized = is_vectorized(card, setup.a, setup.b, tma=config.tma)
     shape = config.block_m, config.block_n, config.warps
     tiles = _tiles(problem, card, vectorized)
     tile = next((x for x in tiles if (x.block_m, x.block_n, x.warps) == shape), None)
-    if tile is None or shared_memory(problem, card, config) > card.shared_memory:
+    if tile is None or configs.shared_memory(problem, card, config) > card.shared_memory:
         return False
-    if min(setup.slice_k, problem.k) > problem.chunk and not can_reduce_in_cta(
-        problem, card, config
-    ):
+    if not configs.can_sum(problem, card, config, min(setup.slice_k, problem.k)):
         return False
     if method == "bf16x3":
-        return config.block_k == bf16x3_block_k(card) and not config.overlap
+        return config.block_k == configs.bf16x3_block_k(card) and not config.overlap
     if method == "fma":
         return config.block_k == tile.block_k and not (config.overlap or config.tma)
     longest = 2 * tile.block_k if vectorized else tile.block_k
@@ -111,7 +100,7 @@ def admits(problem: MatmulProblem, card: Card, config: Config) -> bool:
 def shapes(problem: MatmulProblem, card: Card) -> Iterator[Config]:
     setup = setup_for(problem, card)
     limit = _HOPELESS * modelled_time(problem, card, setup.default, setup.slice_k)
-    for tile in _tiles(problem, card, _is_vectorized(card, setup, tma=True)):
+    for tile in _tiles(problem, card, is_vectorized(card, setup.a, setup.b)):
         if modelled_time(problem, card, tile, setup.slice_k) <= limit:
             yield tile
 
@@ -128,7 +117,7 @@ def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Conf
         yield replace(config, tma=not config.tma)
     if not (uses_tma and setup.out.has_vectors):
         yield from varied(config, stores=STORE_HINTS)
-    if not _is_vectorized(card, setup, config.tma):
+    if not is_vectorized(card, setup.a, setup.b, tma=config.tma):
         yield from varied(config, loads=LOAD_HINTS)  # Vectors go by `cp.async`, which takes none.
     if setup.out.has_vectors and min(config.store_n, config.block_n) > 32:
         yield replace(config, store_n=min(config.store_n, config.block_n) // 2)
@@ -138,13 +127,6 @@ def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Conf
         yield from varied(config, residents=VALUES["residents"], group_m=VALUES["group_m"])
 
 
-def _is_vectorized(card: Card, setup: Setup, tma: bool) -> bool:
-    a, b = setup.a, setup.b
-    return (a.has_vectors and b.has_vectors) or (tma and takes_tma(card, a, b))
-
-
 def _tiles(problem: MatmulProblem, card: Card, vectorized: bool) -> list[Config]:
-    more = (
-        fit_to_card(problem, card, tile, vectorized) for tile in _MORE_TILES[method_of(problem)]
-    )
-    return [*candidates(problem, card, vectorized), *filter(None, more)]
+    more = configs.fit_to_card(problem, card, _MORE_TILES[method_of(problem)], vectorized)
+    return configs.candidates(problem, card, vectorized) + more

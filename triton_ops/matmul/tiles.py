@@ -1,8 +1,8 @@
 """Device code that moves tiles of a batch of matrices, by TMA or through pointers.
 
-A kernel gets each tensor as a base (a pointer or a TMA descriptor), a tuple of strides and
-compile-time access flags, all made by `operands.Operand`. The strides are those of the slow axis,
-the fast axis, the planes (bf16x3 components, or split-K partials) and then the batch axes.
+A kernel gets each tensor as a base (a pointer or a TMA descriptor) and a layout, both made by
+`operands.Operand`. A layout holds compile-time flags, and then the strides of the slow axis, the
+fast axis, the planes (bf16x3 components, or split-K partials) and the batch axes.
 """
 
 import triton
@@ -21,8 +21,10 @@ CONTIGUOUS = tl.constexpr(4)
 TRANSPOSED = tl.constexpr(8)
 #: All rows are the same one.
 ONE_ROW = tl.constexpr(16)
+#: Offsets are computed in 64 bits.
+WIDE = tl.constexpr(32)
 #: The flags from this bit up hold an index into `hints.HINTS`, for accesses through pointers.
-HINT_UNIT = tl.constexpr(32)
+HINT_UNIT = tl.constexpr(64)
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 #: The interpreter runs plain functions as they are, and much faster than jitted ones.
@@ -75,97 +77,80 @@ def _round_to(x, dtype: tl.constexpr):
 
 
 @device_function
-def _matrix_offset(strides, sizes, matrix, plane, INT64: tl.constexpr):
-    """`sizes` ends with the batch sizes, of which there are as many as batch strides."""
-    offset = plane * decode(strides[2], INT64)
-    for axis in tl.static_range(3, len(strides)):
-        if axis == len(strides) - 1:
-            offset += matrix * decode(strides[axis], INT64)
-        else:
-            size = decode(sizes[len(sizes) - len(strides) + axis], INT64)
-            offset += matrix % size * decode(strides[axis], INT64)
-            matrix //= size
-    return offset
+def batch_index(matrix, batch, INT64: tl.constexpr):
+    """A matrix's index along each batch axis. `batch` holds their sizes, the fastest first."""
+    index = ()
+    for axis in tl.static_range(len(batch) - 1):
+        index += (matrix % decode(batch[axis], INT64),)  # type: ignore[assignment]
+        matrix //= decode(batch[axis], INT64)
+    return index + (matrix,)  # noqa: RUF005 (Triton cannot unpack)
 
 
 @device_function
-def _addresses(
-    base, strides, offset, origin, extent, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    ACCESS: tl.constexpr, INT64: tl.constexpr,
-):  # fmt: skip
-    """The pointers and mask of a tile, with the slow axis first."""
-    SLOW: tl.constexpr = 1 if TRANSPOSED & ACCESS else 0
-    slow = origin[SLOW] + tl.arange(0, COLUMNS if SLOW else ROWS)
-    fast = origin[1 - SLOW] + tl.arange(0, ROWS if SLOW else COLUMNS)
-    starts = base + (offset + slow * decode(strides[0], INT64))[:, None]
-    width = extent[1 - SLOW]
-    if VECTORS & ACCESS:
-        VECTOR: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
-        pointers = tl.multiple_of(starts + fast[None, :], (16, 16))
-        # Shows the compiler that no vector is partly masked. Only a packed copy has a width that
-        # this changes, and its padding is zero.
-        width = (width + (VECTOR - 1)) // VECTOR * VECTOR
-    elif CONTIGUOUS & ACCESS:
-        pointers = starts + fast[None, :]
+def locate_tile(tile, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INT64: tl.constexpr):
+    """A tile's batch index, origin and extent, by rows. `sizes` is rows, columns and the batch."""
+    extent = (decode(sizes[0], INT64), decode(sizes[1], INT64))
+    tiles_m, tiles_n = tl.cdiv(extent[0], ROWS), tl.cdiv(extent[1], COLUMNS)
+    origin = (tile // tiles_n % tiles_m * ROWS, tile % tiles_n * COLUMNS)
+    return batch_index(tile // tiles_n // tiles_m, sizes[2:], INT64), origin, extent
+
+
+@device_function
+def _addresses(base, layout, index, plane, origin, extent, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """A tile's TMA coordinates, or else its pointers and mask. The slow axis comes first."""
+    INT64: tl.constexpr = WIDE & layout[0]
+    SLOW: tl.constexpr = 1 if TRANSPOSED & layout[0] else 0
+    offset = plane * decode(layout[3], INT64)
+    for axis in tl.static_range(4, len(layout)):
+        offset += index[axis - 4] * decode(layout[axis], INT64)
+    if TMA & layout[0]:
+        return offset.to(tl.int32), origin[SLOW].to(tl.int32), origin[1 - SLOW].to(tl.int32)
     else:
-        pointers = starts + (fast * decode(strides[1], INT64))[None, :]
-    return pointers, (slow < extent[SLOW])[:, None] & (fast < width)[None, :]
+        slow = origin[SLOW] + tl.arange(0, COLS if SLOW else ROWS)
+        fast = origin[1 - SLOW] + tl.arange(0, ROWS if SLOW else COLS)
+        starts = base + (offset + slow * decode(layout[1], INT64))[:, None]
+        width = extent[1 - SLOW]
+        if VECTORS & layout[0]:
+            VECTOR: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
+            pointers = tl.multiple_of(starts + fast[None, :], (16, 16))
+            # Shows the compiler that no vector is partly masked. Only a packed copy has a width
+            # that this changes, and its padding is zero.
+            width = (width + (VECTOR - 1)) // VECTOR * VECTOR
+        elif CONTIGUOUS & layout[0]:
+            pointers = starts + fast[None, :]
+        else:
+            pointers = starts + (fast * decode(layout[2], INT64))[None, :]
+        return pointers, (slow < extent[SLOW])[:, None] & (fast < width)[None, :]
 
 
 @device_function
-def _coordinates(offset, origin, ACCESS: tl.constexpr):
-    SLOW: tl.constexpr = 1 if TRANSPOSED & ACCESS else 0
-    return offset.to(tl.int32), origin[SLOW].to(tl.int32), origin[1 - SLOW].to(tl.int32)
-
-
-@device_function
-def load_tile(
-    base, strides, sizes, matrix, plane, origin, extent, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, ACCESS: tl.constexpr, INT64: tl.constexpr,
-):  # fmt: skip
+def load_tile(base, layout, index, plane, origin, extent, ROWS: tl.constexpr, COLS: tl.constexpr):
     """The tile at `origin` of a matrix of size `extent`, with zeros beyond its edges."""
-    offset = _matrix_offset(strides, sizes, matrix, plane, INT64)
-    if TMA & ACCESS:
-        layer, slow, fast = _coordinates(offset, origin, ACCESS)
-        if len(base.block_shape) == 2:
-            tile = base.load([slow, fast])
-        else:
-            tile = base.load([layer, slow, fast]).reshape(base.block_shape[1], base.block_shape[2])
+    HEIGHT: tl.constexpr = 1 if ONE_ROW & layout[0] else ROWS
+    at = _addresses(base, layout, index, plane, origin, extent, HEIGHT, COLS)
+    if not TMA & layout[0]:
+        HINT: tl.constexpr = layout[0] // HINT_UNIT
+        tile = tl.load(*at, other=0.0, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))
+    elif len(base.block_shape) == 2:
+        tile = base.load(at[1:])
     else:
-        HEIGHT: tl.constexpr = 1 if ONE_ROW & ACCESS else ROWS
-        pointers, mask = _addresses(
-            base, strides, offset, origin, extent, HEIGHT, COLUMNS, ACCESS, INT64
-        )
-        HINT: tl.constexpr = ACCESS // HINT_UNIT
-        tile = tl.load(
-            pointers, mask, other=0.0, cache_modifier=modifier(HINT), eviction_policy=policy(HINT)
-        )
-    if TRANSPOSED & ACCESS:
-        tile = tl.trans(tile)
-    return tile
+        tile = base.load(at).reshape(base.block_shape[1], base.block_shape[2])
+    return tl.trans(tile) if TRANSPOSED & layout[0] else tile
 
 
 @device_function
-def store_tile(
-    tile, base, strides, sizes, matrix, plane, origin, extent, ACCESS: tl.constexpr,
-    INT64: tl.constexpr,
-):  # fmt: skip
+def store_tile(tile, base, layout, index, plane, origin, extent):
     """Rounds `tile` to the matrix's dtype and stores the part that lies inside `extent`."""
-    offset = _matrix_offset(strides, sizes, matrix, plane, INT64)
     ROWS: tl.constexpr = tile.shape[0]
-    COLUMNS: tl.constexpr = tile.shape[1]
-    tile = _round_to(tile, base.dtype if TMA & ACCESS else base.dtype.element_ty)
-    if TRANSPOSED & ACCESS:
+    COLS: tl.constexpr = tile.shape[1]
+    tile = _round_to(tile, base.dtype if TMA & layout[0] else base.dtype.element_ty)
+    if TRANSPOSED & layout[0]:
         tile = tl.trans(tile)
-    if TMA & ACCESS:
-        layer, slow, fast = _coordinates(offset, origin, ACCESS)
-        if len(base.block_shape) == 2:
-            base.store([slow, fast], tile)
-        else:
-            base.store([layer, slow, fast], tile.reshape(1, tile.shape[0], tile.shape[1]))
+    at = _addresses(base, layout, index, plane, origin, extent, ROWS, COLS)
+    if not TMA & layout[0]:
+        HINT: tl.constexpr = layout[0] // HINT_UNIT
+        tl.store(at[0], tile, at[1], cache_modifier=modifier(HINT), eviction_policy=policy(HINT))
+    elif len(base.block_shape) == 2:
+        base.store(at[1:], tile)
     else:
-        pointers, mask = _addresses(
-            base, strides, offset, origin, extent, ROWS, COLUMNS, ACCESS, INT64
-        )
-        HINT: tl.constexpr = ACCESS // HINT_UNIT
-        tl.store(pointers, tile, mask, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))
+        base.store(at, tile.reshape(1, tile.shape[0], tile.shape[1]))

@@ -12,4 +12,4 @@ def test_gated_experts_fit(dtype, archs):
     gate, up = torch.empty(4, 2048, 256, dtype=dtype, device="meta").mT.chunk(2, -1)
     offsets = torch.empty(4, dtype=torch.int32, device="meta")
     kernels = compile_launches("gated_matmul", [Case((a, gate, up, offsets))], archs)
-    assert {each.arch for each in kernels if each.name == "grouped_kernel"} == set(archs)
+    assert {each.arch for each in kernels if each.name == "matmul_kernel"} == set(archs)

@@ -64,9 +64,9 @@ def _describe(
 
 
 def _triton() -> Triton:
-    from pmpp.triton_ops.grouped.over_k import prepare
+    from pmpp.triton_ops.grouped.launch import prepare_over_k
 
-    return Triton(prepare)
+    return Triton(prepare_over_k)
 
 
 def _save(ctx: Any, call: Call, result: torch.Tensor) -> None:
