@@ -133,10 +133,10 @@ def test_each_matmul_config_alone_leaves_no_gap():
 U8 = torch.uint8
 RAGGED = {
     "vadd dense": ("vadd", meta(17011), meta(17011)),
-    "vadd turned": ("vadd", meta(67, 133), meta(133, 67).T),
+    "vadd transposed": ("vadd", meta(67, 133), meta(133, 67).T),
     "vadd unaligned": ("vadd", meta(9012)[1:], meta(9014, dtype=FLOAT)[3:]),
     "grayscale aligned": ("grayscale", meta(2, 1008, 3, dtype=FLOAT)[:, :1003]),
-    "grayscale shifted": ("grayscale", meta(2, 1004, 4, dtype=U8)[:, 1:, :3]),
+    "grayscale cropped": ("grayscale", meta(2, 1005, 4, dtype=U8)[:, 1:, :3]),
     "grayscale strided": ("grayscale", meta(37, 41, 3, dtype=U8).transpose(0, 1)[::2]),
     "matmul tma": ("matmul", meta(129, 72)[:, :65], meta(65, 264)[:, :257]),
     "matmul bf16": ("matmul", meta(264, 328, dtype=BFLOAT), meta(520, 328, dtype=BFLOAT).T),

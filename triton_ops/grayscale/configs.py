@@ -33,10 +33,7 @@ def widest_load(problem: GrayscaleProblem) -> int:
     rows = problem.rows
     if rows is None or rows.width < _MIN_ROW_WIDTH or problem.luma.precision != torch.float32:
         return 0
-    fitting = [words for words in (4, 2, 1) if _store_bytes(problem, words) <= VECTOR_BYTES]
-    if not fitting:
-        return 0
-    return next((words for words in fitting if is_aligned(problem, rows, words)), 1)
+    return next((words for words in (4, 2, 1) if _fits(problem, rows, words)), 0)
 
 
 def choose(problem: GrayscaleProblem, card: Card) -> Config:
@@ -53,17 +50,15 @@ def lane_pixels(problem: GrayscaleProblem, words: int) -> int:
     return words * _WORD_BYTES // problem.dtype.itemsize
 
 
-def _store_bytes(problem: GrayscaleProblem, words: int) -> int:
-    return lane_pixels(problem, words) * problem.out_dtype.itemsize
-
-
-def is_aligned(problem: GrayscaleProblem, rows: Rows, words: int) -> bool:
-    """Whether every row starts on a boundary of its accesses, in each plane and in `out`."""
+def _fits(problem: GrayscaleProblem, rows: Rows, words: int) -> bool:
+    """Whether a lane's result fits one store, and every row is aligned for its loads and stores."""
+    store_bytes = lane_pixels(problem, words) * problem.out_dtype.itemsize
     strides = [*rows.lines.strides, *rows.frames.strides]
     if rows.planes > 1:
         strides.append(problem.channel_stride)
     return (
-        problem.image_misalignment % (words * _WORD_BYTES) == 0
-        and problem.out_misalignment % _store_bytes(problem, words) == 0
+        store_bytes <= VECTOR_BYTES
+        and problem.image_misalignment % (words * _WORD_BYTES) == 0
+        and problem.out_misalignment % store_bytes == 0
         and all(stride % lane_pixels(problem, words) == 0 for stride in strides)
     )

@@ -9,9 +9,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pmpp.triton_ops.hints import modifier, policy
 
-#: Pixels at each end of a misaligned row that stay off the vector path, whose whole-word loads
-#: reach up to four bytes past the pixels they serve.
-MARGIN = tl.constexpr(4)
 #: Lanes for the pixels of a row that the vector path leaves; there are never more.
 EDGE_LANES = tl.constexpr(32)
 
@@ -112,34 +109,17 @@ def _join(columns, FIRST: tl.constexpr, EVERY: tl.constexpr):
 
 
 @triton.jit
-def _load_words(
-    start,
-    lanes,
-    mask,
-    STEP: tl.constexpr,
-    WORDS: tl.constexpr,
-    SHIFTED: tl.constexpr,
-    LOADS: tl.constexpr,
-):
+def _load_words(start, lanes, mask, STEP: tl.constexpr, WORDS: tl.constexpr, LOADS: tl.constexpr):
     """For each lane, its `STEP * WORDS` consecutive 32-bit words from `start` on, as a tuple."""
-    if SHIFTED:
-        shift = start.to(tl.int64).to(tl.int32) & 3
-        start = start.to(tl.pointer_type(tl.uint8)) - shift
     first = tl.multiple_of(start.to(tl.pointer_type(tl.uint32)), 4 * WORDS)
     first += lanes * (STEP * WORDS)
     words = ()
-    for vector in tl.static_range(STEP + SHIFTED):
+    for vector in tl.static_range(STEP):
         if WORDS == 1:
             words += (_read(first + vector, mask, LOADS),)
         else:
             offsets = vector * WORDS + tl.arange(0, WORDS)
             words += _columns(_read(first[:, None] + offsets[None, :], mask[:, None], LOADS))
-    if SHIFTED:
-        shifted = ()
-        for i in tl.static_range(STEP):
-            pair = words[i + 1].to(tl.uint64) << 32 | words[i].to(tl.uint64)
-            shifted += ((pair >> (8 * shift).to(tl.uint64)).to(tl.uint32),)
-        words = shifted
     return words
 
 
@@ -184,7 +164,6 @@ def rows_kernel(
     PLANES: tl.constexpr,
     STEP: tl.constexpr,
     MANY_ROWS: tl.constexpr,
-    SHIFTED: tl.constexpr,
     TAIL: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -194,8 +173,8 @@ def rows_kernel(
 ):
     """Each program converts a block of one row: `BLOCK` lanes of `WORDS` words to a channel.
 
-    Unless `SHIFTED`, every row of every plane, and of `out`, starts on a vector boundary. At least
-    the last `TAIL` pixels of a row are read one by one; if it is None, rows are whole vectors.
+    Every row of every plane, and of `out`, starts on a vector boundary. At least the last `TAIL`
+    pixels of a row are read one by one; if it is None, rows are whole vectors.
     """
     IN: tl.constexpr = image.dtype.element_ty
     OUT: tl.constexpr = out.dtype.element_ty
@@ -211,12 +190,9 @@ def rows_kernel(
         frame, line = (row // lines).to(tl.int64), (row % lines).to(tl.int64)
         image += frame * image_frame_stride + line * image_line_stride
         out += frame * out_frame_stride + line * out_line_stride
-    head = 0
-    if SHIFTED:
-        head = MARGIN + (-(out.to(tl.int64) // OUT_BYTES + MARGIN) & (PIXELS - 1))
-    vectors = (width - head - (0 if TAIL is None else TAIL)) // PIXELS
+    vectors = (width - (0 if TAIL is None else TAIL)) // PIXELS
     first_vector = row_block.to(tl.int64) * BLOCK
-    column = head + first_vector * PIXELS
+    column = first_vector * PIXELS
     lanes = tl.arange(0, BLOCK)
     mask = lanes < tl.minimum(vectors - first_vector, BLOCK).to(tl.int32)
 
@@ -224,11 +200,10 @@ def rows_kernel(
     planes = ()
     start = image + column * STEP
     for _ in tl.static_range(PLANES):
-        planes += (_load_words(start, lanes, mask, STEP, WORDS, SHIFTED, LOADS),)
+        planes += (_load_words(start, lanes, mask, STEP, WORDS, LOADS),)
         start += channel_stride
     if TAIL is not None:
-        edge = tl.arange(0, EDGE_LANES).to(tl.int64)
-        edge = tl.where(edge < head, edge, edge + vectors * PIXELS)
+        edge = tl.arange(0, EDGE_LANES).to(tl.int64) + vectors * PIXELS
         # Triton 3.9's interpreter cannot broadcast the result of a comparison.
         on_edge = (edge < width) & (row_block.broadcast_to(EDGE_LANES) == 0)
         edge_colours = _load_pixels(
@@ -269,7 +244,6 @@ def strided_kernel(
     sizes,
     image_strides,
     out_strides,
-    TILE: tl.constexpr,
     BGR: tl.constexpr,
     FLOOR_BIAS: tl.constexpr,
     COLOURS: tl.constexpr,
@@ -280,25 +254,11 @@ def strided_kernel(
     STORES: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Each lane converts one pixel. The tuples have an entry for each axis, the fastest first.
-
-    A program takes `BLOCK` pixels in out's order, or else a `TILE` of the first two axes.
-    """
+    """Each lane converts one pixel, in out's order. The tuples list the axes, the fastest first."""
     weights = _weight(red, PRECISION), _weight(green, PRECISION), _weight(blue, PRECISION)
-    index = tl.program_id(0).to(INDEX)
-    if TILE is None:
-        index = index * BLOCK + tl.arange(0, BLOCK)
-        mask = index < pixels
-    else:
-        across, down = tl.cdiv(sizes[0], TILE[0]), tl.cdiv(sizes[1], TILE[1])
-        # Without a stride of one, Triton puts neighbouring threads along the first dimension.
-        x = index % across * TILE[0] + tl.arange(0, TILE[0])[None, :]
-        y = index // across % down * TILE[1] + tl.arange(0, TILE[1])[:, None]
-        mask = (x < sizes[0]) & (y < sizes[1])
-        index = index // across // down
-        image += x.to(tl.int64) * image_strides[0] + y.to(tl.int64) * image_strides[1]
-        out += x.to(tl.int64) * out_strides[0] + y.to(tl.int64) * out_strides[1]
-    for axis in tl.static_range(0 if TILE is None else 2, len(sizes)):
+    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < pixels
+    for axis in tl.static_range(len(sizes)):
         if axis == len(sizes) - 1:
             position = index.to(tl.int64)
         else:

@@ -1,6 +1,5 @@
 """Turns a grayscale problem into a launch of one of the kernels."""
 
-import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,9 @@ import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
-from pmpp.problems.grayscale import TILE_PIXELS, GrayscaleProblem, Rows
-from pmpp.triton_ops.grayscale.configs import Config, choose, is_aligned, lane_pixels, widest_load
-from pmpp.triton_ops.grayscale.kernels import MARGIN, rows_kernel, strided_kernel
+from pmpp.problems.grayscale import GrayscaleProblem, Rows
+from pmpp.triton_ops.grayscale.configs import Config, choose, lane_pixels, widest_load
+from pmpp.triton_ops.grayscale.kernels import rows_kernel, strided_kernel
 from pmpp.triton_ops.hints import HINTS
 
 
@@ -33,7 +32,7 @@ def prepare(
     luma = problem.luma
     real, integer = ("3d", "3q") if luma.precision == torch.float64 else ("3f", "3i")
     weights = struct.unpack(integer, struct.pack(real, *luma.weights))
-    overlap = card.arch >= 90 and not triton.knobs.runtime.interpret
+    pdl = card.arch >= 90 and not triton.knobs.runtime.interpret
     arguments |= {
         "channel_stride": problem.channel_stride,
         "BGR": problem.bgr,
@@ -41,9 +40,9 @@ def prepare(
         "BLOCK": config.block,
         "LOADS": HINTS.index(config.loads),
         "STORES": HINTS.index(config.stores),
-        "PDL": overlap,
+        "PDL": pdl,
         "num_warps": config.warps,
-        "launch_pdl": overlap,
+        "launch_pdl": pdl,
         "enable_fp_fusion": False,
     }
 
@@ -57,17 +56,14 @@ def _rows_arguments(
     problem: GrayscaleProblem, rows: Rows, words: int, block: int
 ) -> tuple[int, dict[str, Any]]:
     pixels = lane_pixels(problem, words)
-    shifted = not is_aligned(problem, rows, words)
-    if shifted:
-        tail = MARGIN.value
-    elif rows.step > problem.channels:
+    if rows.step > problem.channels:
         tail = 1  # Three channels cut from four: the last pixel's fourth may not exist.
     else:
         tail = 0 if rows.width % pixels else None
-    chunks = ceil_div(rows.width // pixels, block)
-    return chunks * rows.total, {
+    row_blocks = ceil_div(rows.width // pixels, block)
+    return row_blocks * rows.total, {
         "width": rows.width,
-        "row_blocks": chunks,
+        "row_blocks": row_blocks,
         "lines": rows.lines.size,
         "image_line_stride": rows.lines.strides[1],
         "image_frame_stride": rows.frames.strides[1],
@@ -76,23 +72,19 @@ def _rows_arguments(
         "PLANES": rows.planes,
         "STEP": rows.step,
         "MANY_ROWS": rows.total > 1,
-        "SHIFTED": shifted,
         "TAIL": tail,
         "WORDS": words,
     }
 
 
 def _strided_arguments(problem: GrayscaleProblem, block: int) -> tuple[int, dict[str, Any]]:
-    transposed = problem.transposed
-    axes = transposed.axes if transposed else problem.axes
-    programs = math.prod(transposed.counts) if transposed else ceil_div(problem.pixels, block)
+    axes, programs = problem.axes, ceil_div(problem.pixels, block)
     return programs, {
         "pixels": problem.pixels,
         "sizes": tuple(axis.size for axis in axes),
         "image_strides": tuple(axis.strides[1] for axis in axes),
         "out_strides": tuple(axis.strides[0] for axis in axes),
-        "TILE": tl.constexpr(transposed.tile) if transposed else None,
         "COLOURS": min(problem.channels, 3),
         "PRECISION": tl.float64 if problem.luma.precision == torch.float64 else tl.float32,
-        "INDEX": tl.int32 if programs * max(block, TILE_PIXELS) <= 2**31 else tl.int64,
+        "INDEX": tl.int32 if programs * block <= 2**31 else tl.int64,
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pmpp.core.card import Card
 from pmpp.problems.grayscale import GrayscaleProblem
-from pmpp.triton_ops.grayscale.configs import Config, choose, is_aligned, widest_load
+from pmpp.triton_ops.grayscale.configs import Config, choose, widest_load
 from pmpp.triton_ops.search import LOAD_HINTS, STORE_HINTS, traffic_class, varied
 
 _WARPS = (1, 2, 4, 8)
@@ -26,11 +26,10 @@ def bucket(problem: GrayscaleProblem, card: Card) -> str:
     start, rows = choose(problem, card), problem.rows
     if start.words and rows:
         layout = "planar" if rows.step == 1 else f"interleaved{rows.step}"
-        layout += "" if is_aligned(problem, rows, start.words) else " shifted"
         # Tells narrow rows, and those that take only short loads, from the rest.
         layout += f" {start.block}x{start.words}"
     else:
-        layout = "turned" if problem.transposed else "strided"
+        layout = "strided"
     sizes = problem.dtype.itemsize, problem.out_dtype.itemsize
     moved = problem.pixels * (problem.channels * sizes[0] + sizes[1])
     return f"{layout} {8 * sizes[0]}-to-{8 * sizes[1]}-bit {traffic_class(moved)}"

@@ -8,17 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from pmpp.core.geometry import Axis, ceil_div, collapse, misalignment
-from pmpp.core.tiles import percent_filled, tile_shape
+from pmpp.core.geometry import Axis, collapse, misalignment
 
 DEFAULT_WEIGHTS = (0.2989, 0.5870, 0.1140)
-
-#: The tile that transposes an image: a warp reads one of its columns, and writes one of its rows.
-TILE_PIXELS, _TILE_HEIGHT = 1024, 32
-#: How full a tile must be, in percent, to be faster than reading pixel by pixel.
-_MIN_FILLED = 40
-#: Memory is read in sectors, so pixels that lie closer together than this waste little bandwidth.
-SECTOR_BYTES = 32
 
 #: Each library's weights for float images, then for integer ones.
 _STANDARD_WEIGHTS = {
@@ -100,35 +92,6 @@ class GrayscaleProblem:
             return None
         lines, frames, *_ = *outer, Axis(1, (0, 0)), Axis(1, (0, 0))
         return Rows(width, planes, step, lines, frames)
-
-    @property
-    def transposed(self) -> "TransposedTiles | None":
-        """The image as tiles, if its fastest axis is not `out`'s and its planes fill the tiles."""
-        x, *others = self.axes
-        moving = [axis for axis in others if axis.strides[1]]
-        y = min(moving, key=lambda axis: axis.strides[1], default=x)
-        if x.strides[1] <= y.strides[1] or x.strides[1] * self.dtype.itemsize < SECTOR_BYTES:
-            return None
-        tile = tile_shape(TILE_PIXELS, _TILE_HEIGHT, x.size, y.size)
-        if percent_filled(tile, x.size, y.size) < _MIN_FILLED:
-            return None
-        others.remove(y)
-        return TransposedTiles(tile, (x, y, *others))
-
-
-class TransposedTiles(NamedTuple):
-    """Tiles that are read along y, the image's fastest axis, and written along x, out's."""
-
-    #: Width and height: powers of two.
-    tile: tuple[int, int]
-    #: x, y, then the others.
-    axes: tuple[Axis, ...]
-
-    @property
-    def counts(self) -> list[int]:
-        """Tiles along each axis."""
-        x, y, *others = (axis.size for axis in self.axes)
-        return [ceil_div(x, self.tile[0]), ceil_div(y, self.tile[1]), *others]
 
 
 class Rows(NamedTuple):

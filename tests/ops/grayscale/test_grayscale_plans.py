@@ -93,12 +93,11 @@ def test_triton_kernels_compile_to_whole_vectors():
         Case((meta(2, 3, 64, 64, dtype=BF16),), {"channel_dim": 1}),
     ]
     others = [
-        Case((meta(64, 200, 4)[:, 1:],), {"out_dtype": F16}),
+        Case((meta(64, 200, 4)[:, 1:-3],), {"out_dtype": F16}),
         Case((meta(3, 64, 64, dtype=F64).permute(2, 1, 0),), {"out_dtype": U16}),
     ]
     for kernel in compile_launches("grayscale", dense + others):
-        # Only the transposed image changes hands between its load and its store.
-        assert (kernel.shared_memory > 0) == (kernel.case == len(dense) + 1)
+        assert kernel.shared_memory == 0, "a pixel moved between threads"
         assert ("griddepcontrol.wait" in kernel.ptx) == (kernel.arch >= 90)
         if kernel.case < len(dense):
             accesses = re.findall(r"\b(?:ld|st)\.global\S*", kernel.ptx)

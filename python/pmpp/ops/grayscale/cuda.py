@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -10,7 +9,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.csrc.variants import VARIANTS
-from pmpp.problems.grayscale import SECTOR_BYTES, TILE_PIXELS, GrayscaleProblem, Rows
+from pmpp.problems.grayscale import GrayscaleProblem, Rows
 
 #: Fragments or pixels in one launch: `Divider` needs every thread's index to stay under 2^31.
 LAUNCH_LIMIT = 2**31 - 2**16
@@ -20,8 +19,6 @@ _MIN_ROW_WIDTH = 16
 _THREADS = 128
 #: `kPixelsPerThread` in the strided kernel.
 _PIXELS_PER_THREAD = 4
-#: Moving a longer axis of the image forward would leave sectors of `out` half written for too long.
-_SHORT_AXIS = 1024
 
 
 def plan(problem: GrayscaleProblem, card: Card) -> Plan:
@@ -99,39 +96,19 @@ def _split_for_32bit_indexing(
         )
 
 
-def _order_for_locality(axes: tuple[Axis, ...], itemsize: int) -> tuple[Axis, ...]:
-    """Puts `out`'s fastest axis first, then short axes whose pixels share the image's sectors."""
-
-    def key(axis: Axis) -> int:
-        distance = axis.strides[1] * itemsize
-        return (
-            distance if 0 < distance < SECTOR_BYTES and axis.size <= _SHORT_AXIS else SECTOR_BYTES
-        )
-
-    return (axes[0], *sorted(axes[1:], key=key))
-
-
 def _strided_step(
     problem: GrayscaleProblem, axes: tuple[Axis, ...], out_offset: int, image_offset: int
 ) -> Step:
-    if transposed := replace(problem, axes=axes).transposed:
-        axes, counts = transposed.axes, transposed.counts
-        threads, blocks = TILE_PIXELS // _PIXELS_PER_THREAD, math.prod(counts)
-    else:
-        axes = _order_for_locality(axes, problem.dtype.itemsize)
-        counts = [axis.size for axis in axes]
-        threads, blocks = _THREADS, ceil_div(math.prod(counts), _THREADS * _PIXELS_PER_THREAD)
+    sizes = [axis.size for axis in axes]
     settings: Settings = {
         **_pixel_settings(problem),
         "copies": problem.channels == 1,
         "out_dtype": problem.out_dtype,
-        "sizes": [axis.size for axis in axes],
+        "sizes": sizes,
         "image_strides": [axis.strides[1] for axis in axes],
         "out_strides": [axis.strides[0] for axis in axes],
-        "counts": counts,
-        "log2_tile": [side.bit_length() - 1 for side in transposed.tile] if transposed else [],
-        "threads": threads,
-        "blocks": blocks,
+        "threads": _THREADS,
+        "blocks": ceil_div(math.prod(sizes), _THREADS * _PIXELS_PER_THREAD),
     }
     buffers = (
         Buffer("image", image_offset * problem.dtype.itemsize),
