@@ -257,11 +257,7 @@ FAMILIES = {
         },
         per_unit=6,
     ),
-    "vadd_dense": Family(
-        "vadd/dense.cuh",
-        "vadd",
-        {"vadd_dense": "prepare_dense<false>", "vadd_dense_shifted": "prepare_dense<true>"},
-    ),
+    "vadd_dense": Family("vadd/dense.cuh", "vadd", {"vadd_dense": "prepare_dense"}),
     "vadd_rows": Family(
         "vadd/rows.cuh",
         "vadd",
@@ -271,14 +267,7 @@ FAMILIES = {
             "vadd_rows_scalar": "prepare_rows<Access::kScalar, 4>",
         },
     ),
-    "vadd_tiles": Family(
-        "vadd/tiles.cuh",
-        "vadd",
-        {
-            "vadd_tiles_aligned": "prepare_tiles<Access::kAligned, 4>",
-            "vadd_tiles_scalar": "prepare_tiles<Access::kScalar, 16>",
-        },
-    ),
+    "vadd_tiles": Family("vadd/tiles.cuh", "vadd", {"vadd_tiles": "prepare_tiles"}),
     # By the dtypes of the image and the result.
     "grayscale_rows": Family(
         "grayscale/rows.cuh",

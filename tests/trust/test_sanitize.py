@@ -37,10 +37,16 @@ def registered(op):
 
 
 def test_every_vadd_kernel_is_reached(cases):
-    words = [(1, False), (2, False), (4, False), (8, False), (4, True), (8, True)]  # `with_chunk`
+    words = [
+        (1, False),
+        (2, False),
+        (4, False),
+        (8, False),
+        (4, True),
+        (8, True),
+    ]  # `with_fragment`
     built = {(name, *word) for name in registered("vadd") for word in words}
     built -= {(name, size, True) for name in registered("vadd_dense") for size in (4, 8)}
-    built -= {("vadd_tiles_scalar", 8, True)}
     built -= {("vadd_rows_unaligned", 8, False), ("vadd_rows_unaligned", 8, True)}
     assert reached(cases, "vadd") == built
 

@@ -56,10 +56,9 @@ def _rows_arguments(
     problem: GrayscaleProblem, rows: Rows, words: int, block: int
 ) -> tuple[int, dict[str, Any]]:
     pixels = lane_pixels(problem, words)
+    tail = 0 if rows.width % pixels else None
     if rows.step > problem.channels:
         tail = 1  # Three channels cut from four: the last pixel's fourth may not exist.
-    else:
-        tail = 0 if rows.width % pixels else None
     row_blocks = ceil_div(rows.width // pixels, block)
     return row_blocks * rows.total, {
         "width": rows.width,

@@ -83,10 +83,8 @@ def _candidates(problem: VaddProblem, card: Card) -> list[Config]:
             *[Config(16384, 8)] * (bytes_per_sm > 32 << 10),
             *(Config(8192, 8), Config(4096, 4), _SMALLEST),
         ]
-    out = problem.operands[0]
-    lead = out.misalignment // out.dtype.itemsize
     steps = problem.axes[0].strides
-    if any(steps[i] and not problem.is_aligned(i, 0, 2, lead) for i in range(3)):
+    if any(steps[i] and not problem.is_aligned(i, 0, 2) for i in range(3)):
         return [replace(_SMALLEST, vectors=False)]
     if bytes_per_sm <= _SMALLEST.block_bytes:
         return [replace(_SMALLEST, prefetch=True)]

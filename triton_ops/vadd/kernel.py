@@ -76,43 +76,18 @@ def _addresses(data, x, y, strides, LAYOUT: tl.constexpr, ALIGNMENT: tl.constexp
 
 
 @triton.jit
-def _load(
-    data, x, y, x_mask, y_mask, strides, host_bits, ACCESS: tl.constexpr, DTYPE: tl.constexpr
-):
+def _load(data, x, y, masks, strides, host_bits, ACCESS: tl.constexpr, DTYPE: tl.constexpr):
     if ACCESS[0] == ON_HOST:
         return _scalar(host_bits, DTYPE)
     else:
         addresses = _addresses(data, x, y, strides, ACCESS[0], ACCESS[1])
-        mask = y_mask if ACCESS[0] == BROADCAST else x_mask & y_mask
+        mask = masks[1] if ACCESS[0] == BROADCAST else masks[0] & masks[1]
         value = tl.load(
             addresses, mask, cache_modifier=modifier(ACCESS[3]), eviction_policy=policy(ACCESS[3])
         )
         if ACCESS[2]:
             value = _negate(value)
         return _to_math_dtype(_cast(value, DTYPE, ACCESS[4]))
-
-
-@triton.jit
-def _add_block(
-    data, x, y, x_mask, y_mask, strides, bits, ACCESSES: tl.constexpr, DTYPE: tl.constexpr
-):
-    a = _load(data[1], x, y, x_mask, y_mask, strides[1], bits[1], tl.constexpr(ACCESSES[1]), DTYPE)
-    b = _load(data[2], x, y, x_mask, y_mask, strides[2], bits[1], tl.constexpr(ACCESSES[2]), DTYPE)
-    alpha = _scalar(bits[0], DTYPE)
-    if DTYPE.is_floating():
-        a, b = tl.broadcast(a, b)
-        total = tl.fma(tl.broadcast(alpha, b)[0], b, a)
-    elif DTYPE.is_bool():
-        total = a | (alpha & b)
-    else:
-        total = a + alpha * b
-    total = _cast(total.to(DTYPE), data[0].dtype.element_ty, ACCESSES[0][4])
-    if ACCESSES[0][2]:
-        total = _negate(total)
-    addresses = _addresses(data[0], x, y, strides[0], ACCESSES[0][0], ACCESSES[0][1])
-    mask = x_mask & y_mask
-    HINT: tl.constexpr = ACCESSES[0][3]
-    tl.store(addresses, total, mask, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))
 
 
 @triton.jit
@@ -142,7 +117,7 @@ def _prefetch(data, first, size, COUNT: tl.constexpr):
 
 
 # Specialising on these would only recompile: the constants tell the compiler what it needs.
-_NUMBERS = "alpha_bits host_bits x_grains y_grains lead out_x out_y a_x a_y b_x b_y"
+_NUMBERS = "alpha_bits host_bits x_vectors y_vectors out_x out_y a_x a_y b_x b_y"
 
 
 @triton.jit(do_not_specialize=_NUMBERS.split())
@@ -152,9 +127,8 @@ def vadd_kernel(
     b,
     alpha_bits: tl.int64,
     host_bits: tl.int64,
-    x_grains,
-    y_grains,
-    lead,
+    x_vectors,
+    y_vectors,
     out_x,
     out_y,
     a_x,
@@ -165,30 +139,26 @@ def vadd_kernel(
     ACCESSES: tl.constexpr,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
-    GRAIN: tl.constexpr,
+    VECTOR: tl.constexpr,
     FLAT: tl.constexpr,
     TINY_PLANES: tl.constexpr,
-    UNALIGNED: tl.constexpr,
     PDL: tl.constexpr,
     PREFETCH: tl.constexpr,
 ):
-    """x is out's fastest axis, and y another. Their sizes are multiples of `GRAIN`.
+    """x is out's fastest axis, and y another. Their sizes are multiples of `VECTOR`.
 
     `out_x` to `b_y` are strides, and `outer` has a size and three strides for each further axis.
     `ACCESSES` has a (layout, alignment, negated, hint, rounds once) for each operand. `FLAT` means
-    that there is only x. `UNALIGNED` rows start `lead` elements into their first block, or end
-    inside a vector. With `TINY_PLANES`, x is one block wide and y counts through all of `outer`, so
-    that a block holds many planes.
+    that there is only x. With `TINY_PLANES`, x is one block wide and y counts through all of
+    `outer`, so that a block holds many planes.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
-    width, height = x_grains * GRAIN[0], y_grains * GRAIN[1]
-    if not UNALIGNED:
-        lead = 0
+    width, height = x_vectors * VECTOR[0], y_vectors * VECTOR[1]
 
     index = tl.program_id(0)
     if FLAT:
-        left, top = index * BLOCK[0] - lead, 0
+        left, top = index * BLOCK[0], 0
         height = 1
     elif TINY_PLANES:
         left, top = 0, index * BLOCK[1]
@@ -196,8 +166,8 @@ def vadd_kernel(
         index = tl.max_contiguous(top + tl.arange(0, BLOCK[1])[:, None], (1, 1))
         out_y, a_y, b_y = 0, 0, 0
     else:
-        blocks_x, blocks_y = tl.cdiv(width + lead, BLOCK[0]), tl.cdiv(height, BLOCK[1])
-        left, top = index % blocks_x * BLOCK[0] - lead, index // blocks_x
+        blocks_x, blocks_y = tl.cdiv(width, BLOCK[0]), tl.cdiv(height, BLOCK[1])
+        left, top = index % blocks_x * BLOCK[0], index // blocks_x
         if len(outer) > 0:
             top, index = top % blocks_y, top // blocks_y
         top *= BLOCK[1]
@@ -213,14 +183,21 @@ def vadd_kernel(
 
     x = left + tl.arange(0, BLOCK[0])[None, :]
     y = top + tl.arange(0, BLOCK[1])[:, None]
-    data, bits = (out, a, b), (alpha_bits, host_bits)
-    strides = (out_x, out_y), (a_x, a_y), (b_x, b_y)
-    if not UNALIGNED:
-        _add_block(data, x, y, x < width, y < height, strides, bits, ACCESSES, DTYPE)
-    elif (left >= 0) & (left + BLOCK[0] <= width):
-        # A mask that may change inside a vector rules out vectors, so only the ends have one.
-        _add_block(
-            data, x, y, tl.full(x.shape, 1, tl.int1), y < height, strides, bits, ACCESSES, DTYPE
-        )
+    masks = x < width, y < height
+    a = _load(a, x, y, masks, (a_x, a_y), host_bits, tl.constexpr(ACCESSES[1]), DTYPE)
+    b = _load(b, x, y, masks, (b_x, b_y), host_bits, tl.constexpr(ACCESSES[2]), DTYPE)
+    alpha = _scalar(alpha_bits, DTYPE)
+    if DTYPE.is_floating():
+        a, b = tl.broadcast(a, b)
+        total = tl.fma(tl.broadcast(alpha, b)[0], b, a)
+    elif DTYPE.is_bool():
+        total = a | (alpha & b)
     else:
-        _add_block(data, x, y, (x >= 0) & (x < width), y < height, strides, bits, ACCESSES, DTYPE)
+        total = a + alpha * b
+    total = _cast(total.to(DTYPE), out.dtype.element_ty, ACCESSES[0][4])
+    if ACCESSES[0][2]:
+        total = _negate(total)
+    out = _addresses(out, x, y, (out_x, out_y), ACCESSES[0][0], ACCESSES[0][1])
+    HINT: tl.constexpr = ACCESSES[0][3]
+    mask = masks[0] & masks[1]
+    tl.store(out, total, mask, cache_modifier=modifier(HINT), eviction_policy=policy(HINT))

@@ -16,23 +16,27 @@ from pmpp.triton_ops.vadd.configs import Config, block_shape, choose, has_tiny_p
 from pmpp.triton_ops.vadd.kernel import BROADCAST, COLUMNS, ON_HOST, ROWS, STRIDED, vadd_kernel
 
 
-def _form(
-    problem: VaddProblem, operand: int, down: int | None, lead: int, vectors: Sequence[int]
+def _access(
+    problem: VaddProblem, operand: int, down: int | None, vectors: Sequence[int]
 ) -> tuple[int, int, bool]:
-    """Claims no more alignment than `vectors` along x and y, so that operands share a layout."""
+    """An operand's layout, alignment in bytes, and whether it is negated.
+
+    The alignment is at most `vectors` along x and y, so that Triton maps all operands to threads
+    in the same way.
+    """
     each, step = problem.operands[operand], problem.axes[0].strides[operand]
     if each.on_host:
         return ON_HOST.value, 1, False
     along = down if operand and down and problem.is_transposed(operand, down) else 0
     layout = COLUMNS if along else {0: BROADCAST, 1: ROWS}.get(step, STRIDED)
     elements = vectors[1 if along else 0]
-    while elements > 1 and not problem.is_aligned(operand, along, elements, 0 if along else lead):
+    while elements > 1 and not problem.is_aligned(operand, along, elements):
         elements //= 2
     return layout.value, elements * each.dtype.itemsize, each.negated
 
 
-def _fold(problem: VaddProblem, vector: int) -> list[Axis]:
-    """One vector or element as x, all of them as y, and the axes that y counts through."""
+def _tiny_plane_axes(problem: VaddProblem, vector: int) -> list[Axis]:
+    """x is one vector or element, and y counts all of those. The axes that y runs over follow."""
     size, strides = problem.axes[0]
     width = 1 if size % vector else vector
     along = [Axis(size // width, tuple(width * stride for stride in strides))] * (size > width)
@@ -42,51 +46,40 @@ def _fold(problem: VaddProblem, vector: int) -> list[Axis]:
 
 def _launcher(problem: VaddProblem, card: Card, config: Config) -> Callable[..., None]:
     """A function of the three tensors, alpha's bits and the host operand's."""
-    vector, out = VECTOR_BYTES // problem.max_itemsize if config.vectors else 1, problem.operands[0]
-    down, folded = second_axis(problem), has_tiny_planes(problem)
-    if folded:
-        turning = None
-        x, y, *outer = _fold(problem, vector)
+    vector = VECTOR_BYTES // problem.max_itemsize if config.vectors else 1
+    down, tiny_planes = second_axis(problem), has_tiny_planes(problem)
+    if tiny_planes:
+        transposed = None
+        x, y, *outer = _tiny_plane_axes(problem, vector)
         block, planes = (x.size, config.block_bytes // problem.max_itemsize // x.size), 1
     else:
-        turning, outer = problem.transposed_axis(), list(problem.outer_axes(down))
+        transposed, outer = problem.transposed_axis(), list(problem.outer_axes(down))
         x, y = problem.axes[0], problem.axes[down] if down else Axis(1, (0, 0, 0))
         block, planes = block_shape(problem, config), math.prod(axis.size for axis in outer)
 
-    # Blocks follow out's alignment where its rows share one, and are long enough to gain by it.
-    lead = out.misalignment // out.dtype.itemsize % vector
-    ragged = x.size >= 2 * block[0] and problem.is_aligned(0, 0, vector, lead)
-    ragged = ragged and bool(lead or x.size % vector)
-    lead = lead if ragged else 0
-    grain = tuple(vector if n % vector == 0 else 1 for n in (x.size, y.size if turning else 1))
-    vectors = (vector, grain[1]) if ragged else grain
-
-    blocks = ceil_div(x.size + lead, block[0]) * ceil_div(y.size, block[1])
-    overlap = config.prefetch and card.arch >= 90 and not triton.knobs.runtime.interpret
-    dense = down is None and x.strides == (1, 1, 1) and not ragged
+    vectors = tuple(vector if n % vector == 0 else 1 for n in (x.size, y.size if transposed else 1))
+    blocks = ceil_div(x.size, block[0]) * ceil_div(y.size, block[1])
+    pdl = config.prefetch and card.arch >= 90 and not triton.knobs.runtime.interpret
     hints = [*map(HINTS.index, (config.stores, config.loads, config.loads))]
-    forms = [
-        (*_form(problem, i, turning, lead, vectors), hints[i], problem.rounds_once)
-        for i in range(3)
+    accesses = [
+        (*_access(problem, i, transposed, vectors), hints[i], problem.rounds_once) for i in range(3)
     ]
     launch = vadd_kernel[(blocks * planes,)]
     arguments = (
-        x.size // grain[0],
-        y.size // grain[1],
-        lead,
+        x.size // vectors[0],
+        y.size // vectors[1],
         *(axis.strides[operand] for operand in range(3) for axis in (x, y)),
         tuple(number for axis in outer for number in (axis.size, *axis.strides)),
-        tl.constexpr(tuple(forms)),
+        tl.constexpr(tuple(accesses)),
         getattr(tl, str(problem.dtype).removeprefix("torch.").replace("bool", "int1")),
         tl.constexpr(block),
-        tl.constexpr(grain),
+        tl.constexpr(vectors),
         down is None,
-        folded,
-        ragged,
-        overlap,
-        overlap and dense,
+        tiny_planes,
+        pdl,
+        pdl and down is None and x.strides == (1, 1, 1),
     )
-    options = {"num_warps": config.warps, "launch_pdl": overlap, "enable_fp_fusion": False}
+    options = {"num_warps": config.warps, "launch_pdl": pdl, "enable_fp_fusion": False}
     return lambda *varying: launch(*varying, *arguments, **options)
 
 
@@ -100,12 +93,9 @@ def _moved(tensors: Sequence[torch.Tensor], starts: Sequence[int]) -> list[torch
 def prepare(
     problem: VaddProblem, card: Card, config: Config | None = None, limit: int = MAX_LAUNCH_ELEMENTS
 ) -> Callable[..., None]:
-    """One launch for each piece of `limit` elements. `config` forces their launch shape."""
-    split_for_32bit_indexing = [
-        (
-            starts if any(starts) else None,
-            _launcher(part, card, config or choose(part, card)),
-        )
+    """One launch for each part of `limit` elements. `config` forces their launch shape."""
+    parts = [
+        (starts if any(starts) else None, _launcher(part, card, config or choose(part, card)))
         for starts, part in problem.split_for_32bit_indexing(limit)
     ]
     dtype = problem.dtype
@@ -120,7 +110,7 @@ def prepare(
         if on_host:
             host_bits = scalar_bits(tensors[on_host].item(), dtype)
             tensors[on_host] = out  # Never read, but it has to be an address on the GPU.
-        for starts, run in split_for_32bit_indexing:
+        for starts, run in parts:
             run(*(_moved(tensors, starts) if starts else tensors), alpha_bits, host_bits)
 
     return launch

@@ -26,6 +26,7 @@ default = choose
 
 
 def bucket(problem: VaddProblem, card: Card) -> str | None:
+    """Stored tables say "folded" for tiny planes, and "turned" for a transposed input."""
     if len(list(problem.split_for_32bit_indexing())) > 1:
         return None  # Each launch has a default of its own.
     if has_tiny_planes(problem):

@@ -99,7 +99,7 @@ auto with_word(const Settings& settings, Function function) {
 }
 
 // Calls `function` with the `Fragment` type that the settings `word_bytes` and `mixed` name.
-template <Access kAccess, int kWidestMixed = 8, typename Function>
+template <Access kAccess, typename Function>
 auto with_fragment(const Settings& settings, Function function) {
   const bool mixed = settings.integer("mixed");
   return with_word(settings, [&](auto word) {
@@ -107,7 +107,7 @@ auto with_fragment(const Settings& settings, Function function) {
     constexpr bool kIsBuilt = kAccess != Access::kUnaligned || sizeof(word) < 8;
     if (!kIsBuilt) throw std::logic_error("pmpp: " + settings.head() + " takes no 8-byte words");
     using Word = std::conditional_t<kIsBuilt, decltype(word), uint32_t>;
-    if constexpr (sizeof(Word) >= 4 && sizeof(Word) <= kWidestMixed) {
+    if constexpr (sizeof(Word) >= 4) {
       if (mixed) return function(Fragment<Word, true, kAccess>{});
     }
     if (mixed) throw std::logic_error("pmpp: " + settings.head() + " casts no such words");

@@ -1,5 +1,5 @@
 // vadd along out's rows, for broadcast, sliced, misaligned and mixed operands, and for transposed
-// planes that are too small to fill a tile.
+// ones that are misaligned or too small to fill a tile.
 #pragma once
 
 #include "../ptx/pdl.cuh"

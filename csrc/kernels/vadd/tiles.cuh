@@ -1,5 +1,5 @@
-// vadd for operands whose contiguous axes differ. x is out's. An input that is contiguous along y
-// is loaded along y, so that the loads coalesce, and is transposed through shared memory.
+// vadd for aligned operands whose contiguous axes differ. x is out's. An input that is contiguous
+// along y is loaded along y, so that the loads coalesce, and is transposed through shared memory.
 #pragma once
 
 #include "../ptx/pdl.cuh"
@@ -12,7 +12,8 @@ extern __shared__ Vector<uint32_t, kVectorBytes / 4> smem[];
 
 namespace {
 
-constexpr int kMaxFragments = 16;
+// Fragments per thread. Several make a tile large enough to read long runs along both axes.
+constexpr int kFragments = 4;
 
 struct Point {
   int x, y;
@@ -27,14 +28,14 @@ struct Position {
 
 // How threads map to an operand's fragments. Thread t has the fragments t + i * threads. All sizes
 // are powers of two, so such a position is that of t combined with that of i * threads, which the
-// host precomputes in `deltas`. Computing it on the device would cost more than a scalar access.
+// host precomputes in `deltas`.
 struct ThreadMap {
   int x_stride, y_stride;
   // The tile of shared memory that transposes the operand, or -1 if it needs none.
   int slot;
   // The offset of the operand's last fragment.
   uint32_t last;
-  Position deltas[kMaxFragments];
+  Position deltas[kFragments];
 };
 
 struct TilesParams {
@@ -63,7 +64,7 @@ __host__ __device__ __forceinline__ Position locate(const TilesParams& params, A
           (fragment * kSize + x % kSize) * uint32_t{sizeof(typename Fragment::Word)}};
 }
 
-template <typename Fragment, int kFragments>
+template <typename Fragment>
 class Tile {
   static constexpr int kSize = Fragment::kSize;
   using Word = typename Fragment::Word;
@@ -71,10 +72,6 @@ class Tile {
   using Loaded = typename Fragment::Loaded;
 
  public:
-  // The fragments in one call of `add`. Scalar ones go together, to share its branches on dtypes.
-  static constexpr int kBatch = kSize == 1 ? kFragments : 1;
-  using Batch = Vector<Word, kBatch * kSize>;
-
   __device__ __forceinline__ explicit Tile(const TilesParams& params) : params_(params) {
     uint32_t index[] = {blockIdx.x};
     origin_.x = params.tiles_x.take(index[0]) * kSize << params.log2_x;
@@ -111,36 +108,18 @@ class Tile {
     }
   }
 
-  // The thread's fragments along x, from number `first` on.
-  __device__ __forceinline__ Batch gather(Arg arg, const Loaded (&loaded)[kFragments],
-                                          int first) const {
-    const auto collect = [&](auto fragment) {
-      Batch batch;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Words words = fragment(first + i);
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) batch[i * kSize + j] = words[j];
-      }
-      return batch;
-    };
-    if (is_transposed(arg))
-      return collect([&](int i) { return *smem_address<Words>(arg, kOut, i); });
-    return collect([&](int i) { return Fragment::unpack(loaded[i], operand(arg), step(arg)); });
+  // The thread's fragment `i` along x.
+  __device__ __forceinline__ Words get(Arg arg, const Loaded (&loaded)[kFragments], int i) const {
+    if (is_transposed(arg)) return *smem_address<Words>(arg, kOut, i);
+    return Fragment::unpack(loaded[i], operand(arg), step(arg));
   }
 
-  __device__ __forceinline__ void store(const Batch& sums, int first) const {
+  __device__ __forceinline__ void store(const Words& result, int i) const {
     const Point remaining{params_.width - origin_.x - first_[kOut].point.x,
                           params_.height - origin_.y - first_[kOut].point.y};
-#pragma unroll
-    for (int i = first; i < first + kBatch; ++i) {
-      Words words;
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) words[j] = sums[(i - first) * kSize + j];
-      const Point delta = map(kOut).deltas[i].point;
-      if (delta.x < remaining.x && delta.y < remaining.y)
-        Fragment::store(words, operand(kOut), offset(kOut, i));
-    }
+    const Point delta = map(kOut).deltas[i].point;
+    if (delta.x < remaining.x && delta.y < remaining.y)
+      Fragment::store(result, operand(kOut), offset(kOut, i));
   }
 
  private:
@@ -169,10 +148,10 @@ class Tile {
   Position first_[kNumArgs];
 };
 
-template <typename Fragment, int kFragments>
+template <typename Fragment>
 __global__ void add_tiles(const __grid_constant__ TilesParams params) {
   ptx::pdl_launch_dependents();
-  const Tile<Fragment, kFragments> tile(params);
+  const Tile<Fragment> tile(params);
   ptx::pdl_wait();
 
   typename Fragment::Loaded a[kFragments], b[kFragments];
@@ -182,14 +161,12 @@ __global__ void add_tiles(const __grid_constant__ TilesParams params) {
   tile.store_to_smem(kB, b);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kFragments; i += Tile<Fragment, kFragments>::kBatch) {
-    tile.store(Fragment::add(tile.gather(kA, a, i), tile.gather(kB, b, i), params.operands), i);
+  for (int i = 0; i < kFragments; ++i) {
+    tile.store(Fragment::add(tile.get(kA, a, i), tile.get(kB, b, i), params.operands), i);
   }
 }
 
-template <Access kAccess, int kFragments>
 Step prepare_tiles(const Settings& settings) {
-  static_assert(kFragments <= kMaxFragments);
   require_fragments(settings, kFragments);
   const auto number = [&](const char* name, int index) -> int {
     return settings.integers(name).at(index);
@@ -203,7 +180,7 @@ Step prepare_tiles(const Settings& settings) {
                      Divider(number("tiles", 0)),
                      Divider(number("tiles", 1)),
                      OffsetCalculator(settings)};
-  return with_fragment<kAccess, kAccess == Access::kScalar ? 4 : 8>(settings, [&](auto fragment) {
+  return with_fragment<Access::kAligned>(settings, [&](auto fragment) {
     using Fragment = decltype(fragment);
     for (const Arg arg : {kOut, kA, kB}) {
       ThreadMap& map = params.maps[arg];
@@ -216,7 +193,7 @@ Step prepare_tiles(const Settings& settings) {
       }
     }
     const int shared_bytes = settings.integer("shared_bytes");
-    return make_step(settings, &add_tiles<Fragment, kFragments>, params, shared_bytes);
+    return make_step(settings, &add_tiles<Fragment>, params, shared_bytes);
   });
 }
 

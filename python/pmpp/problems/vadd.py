@@ -71,13 +71,13 @@ class VaddProblem:
         axes = range(1, len(self.axes))
         return next((i for i in axes if self.is_transposed(1, i) or self.is_transposed(2, i)), None)
 
-    def is_aligned(self, operand: int, along: int, elements: int, lead: int = 0) -> bool:
-        """Whether each run along an axis starts `lead` elements into a vector of `elements`."""
+    def is_aligned(self, operand: int, along: int, elements: int) -> bool:
+        """Whether each run along an axis is dense, and starts on a multiple of `elements`."""
         each = self.operands[operand]
         others = (axis for index, axis in enumerate(self.axes) if index != along)
         return (
             self.axes[along].strides[operand] == 1
-            and (each.misalignment // each.dtype.itemsize - lead) % elements == 0
+            and each.misalignment // each.dtype.itemsize % elements == 0
             and all(axis.strides[operand] % elements == 0 for axis in others)
         )
 

@@ -36,19 +36,19 @@ def visited(problem, starts=(0, 0, 0)):
     ("layout", "kernel"),
     [
         ("dense", "vadd_dense"),
-        ("transposed", "vadd_tiles_aligned"),
+        ("transposed", "vadd_tiles"),
         ("row", "vadd_rows_aligned"),
         ("column", "vadd_rows_aligned"),
         ("half rows", "vadd_rows_aligned"),
         ("mixed", "vadd_rows_aligned"),
-        ("misaligned alike", "vadd_dense_shifted"),
-        ("misaligned differently", "vadd_dense_shifted"),
-        ("channels last", "vadd_tiles_aligned"),
+        ("misaligned alike", "vadd_rows_unaligned"),
+        ("misaligned differently", "vadd_rows_unaligned"),
+        ("channels last", "vadd_tiles"),
         ("odd rows, aligned starts", "vadd_rows_unaligned"),
-        ("odd and transposed", "vadd_tiles_scalar"),
+        ("odd and transposed", "vadd_rows_scalar"),
         ("every other", "vadd_rows_scalar"),
         ("tiny transposed planes", "vadd_rows_scalar"),
-        ("small transposed planes", "vadd_tiles_aligned"),
+        ("small transposed planes", "vadd_tiles"),
         ("tiny broadcast planes", "vadd_rows_scalar"),
         ("planes of a few vectors", "vadd_rows_aligned"),
     ],
@@ -64,16 +64,6 @@ def test_two_transposed_tiles_fit_an_l4(dtype):
     out, card = halves(8192, 8192).to(dtype), CARDS[89]
     (step,) = plan(describe(out, out.T, out.T, alpha=1), card).steps
     assert 0 < step.settings["shared_bytes"] <= card.shared_memory
-
-
-@pytest.mark.parametrize("length", [32, 33, 39, 40, 1001])
-def test_shifted_vectors_stay_inside_their_tensors(length):
-    for offset in range(8):
-        out, a = halves(length + offset)[offset:], halves(length + 1)[1:]
-        (step,) = plan(describe(out, a, a, alpha=1), H100).steps
-        head, vectors, tail = (step.settings[name] for name in ("head", "vectors", "tail"))
-        assert (offset + head) % 8 == 0 and head + 8 * vectors + tail == length
-        assert vectors >= 1 and min(head, tail) >= 7
 
 
 def test_a_huge_tensor_is_added_in_parts():
@@ -112,7 +102,6 @@ def test_triton_uses_whole_vectors():
         )
     ]
     cases.append(Case(LAYOUTS["half rows"](halves, 2 * side // 5)))
-    cases.append(Case(LAYOUTS["misaligned alike"](halves, 1024), out=halves(1024**2 + 1)[1:]))
     for kernel in compile_launches("vadd", cases, archs=(90,)):
         for access in "ld", "st":
             assert re.search(rf"{access}\.global\S*\.v4\.b32", kernel.ptx), (kernel.case, access)

@@ -26,12 +26,10 @@ class Config:
 #: memory busy, so more pay only for scalar accesses, or to make a tile large.
 FRAGMENTS = {
     "vadd_dense": 1,
-    "vadd_dense_shifted": 1,
     "vadd_rows_aligned": 1,
     "vadd_rows_unaligned": 1,
     "vadd_rows_scalar": 4,
-    "vadd_tiles_aligned": 4,
-    "vadd_tiles_scalar": 16,
+    "vadd_tiles": 4,
 }
 
 _THREADS_PER_SM = 2048
@@ -41,18 +39,11 @@ _WELL_FILLED, _MIN_FILLED = 70, 40
 # The smallest plane that is tiled. In a narrower one, a tile would write partial 32-byte sectors.
 # In a lower one, a transposed input's elements are so close that L1 does the transposing.
 _MIN_PLANE_WIDTH, _MIN_PLANE_HEIGHT = 12, 6
-# L1 also transposes a plane of up to this size faster than a tile with scalar accesses does.
-_CACHED_PLANE_BYTES = 32 << 10
-# L1 holds this many lines of a larger plane, unless their pitch maps them all to a few cache sets.
-_CACHED_LINES, _CONFLICT_PITCH = 128, 256
 # Casts from 8 bytes take many instructions, and only the largest tiles have the threads to hide
 # them.
 _MIN_CAST_SIDE = 256
 # In a shorter row, the partial fragments at its ends cost more than vectorised accesses gain.
 _MIN_UNALIGNED_BYTES = 128
-# The shifted kernel needs room for `out`'s misaligned start, one whole vector, and one vector's
-# worth of scalar accesses at each end.
-_MIN_SHIFTED_VECTORS = 4
 
 
 def _is_mixed(problem: VaddProblem) -> bool:
@@ -87,37 +78,20 @@ def _tile(problem: VaddProblem, y_axis: int, config: Config) -> tuple[int, int]:
     return tile_shape(elements, aim, problem.axes[0].size, problem.axes[y_axis].size)
 
 
-def _stays_cached(problem: VaddProblem, y_axis: int) -> bool:
-    """Whether reading in the order of `out`'s rows finds the transposed inputs in L1."""
-    row, between = problem.axes[0], problem.axes[1:y_axis]
-    pitch = max(row.strides) * problem.max_itemsize
-    transposed = [operand for operand in (1, 2) if problem.is_transposed(operand, y_axis)]
-    if any(axis.strides[operand] for axis in between for operand in transposed):
-        return False
-    lines_fit = row.size <= _CACHED_LINES and pitch % _CONFLICT_PITCH != 0
-    return lines_fit or row.size * pitch <= _CACHED_PLANE_BYTES
-
-
 def _choose_tiles(problem: VaddProblem, y_axis: int, is_large: bool) -> Config | None:
-    """None if the planes are too small for any tile."""
-    if problem.axes[0].size < _MIN_PLANE_WIDTH or problem.axes[y_axis].size < _MIN_PLANE_HEIGHT:
+    """None if the operands are misaligned, or the planes are too small for any tile."""
+    sizes = problem.axes[0].size, problem.axes[y_axis].size
+    if sizes[0] < _MIN_PLANE_WIDTH or sizes[1] < _MIN_PLANE_HEIGHT:
         return None
-    kernel = "vadd_tiles_aligned" if _is_aligned(problem, y_axis) else "vadd_tiles_scalar"
-    is_scalar = kernel == "vadd_tiles_scalar"
-    if (is_scalar or y_axis > 1) and _stays_cached(problem, y_axis):
-        return None
-    is_small = is_scalar or min(problem.axes[0].size, problem.axes[y_axis].size) < _MIN_CAST_SIDE
-    if is_small and _is_mixed(problem) and _word_bytes(problem) == 8:
+    has_wide_casts = _is_mixed(problem) and _word_bytes(problem) == 8
+    if not _is_aligned(problem, y_axis) or (has_wide_casts and min(sizes) < _MIN_CAST_SIDE):
         return None
     # Larger tiles read longer runs; smaller ones spread a small problem over the card.
-    configs = [Config(kernel, threads) for threads in (128, 64, 32)]
-    if is_large and kernel == "vadd_tiles_aligned":
-        configs.insert(0, Config(kernel, 256, column_bytes=256))
-    elif is_large and _word_bytes(problem) < 8:
-        configs.insert(0, Config(kernel, 256))
+    configs = [Config("vadd_tiles", threads) for threads in (128, 64, 32)]
+    if is_large:
+        configs.insert(0, Config("vadd_tiles", 256, column_bytes=256))
 
     def filled(config: Config) -> int:
-        sizes = problem.axes[0].size, problem.axes[y_axis].size
         return min(percent_filled(_tile(problem, y_axis, config), *sizes), _WELL_FILLED)
 
     best = max(configs, key=filled)
@@ -131,10 +105,8 @@ def choose_config(problem: VaddProblem, card: Card) -> Config:
     if y_axis and (tiles := _choose_tiles(problem, y_axis, is_large)):
         return tiles
     is_dense = len(problem.axes) == 1 and row.strides == (1, 1, 1) and not _is_mixed(problem)
-    is_aligned = all(problem.is_aligned(i, 0, size) for i in range(3))
-    if is_dense and row.size >= (size if is_aligned else _MIN_SHIFTED_VECTORS * size):
-        kernel = "vadd_dense" if is_aligned else "vadd_dense_shifted"
-        return Config(kernel, 128 if size >= 8 else 256)
+    if is_dense and row.size >= size and all(problem.is_aligned(i, 0, size) for i in range(3)):
+        return Config("vadd_dense", 128 if size >= 8 else 256)
     if _is_aligned(problem, None):
         return Config("vadd_rows_aligned", 256)
     is_long = row.size * _word_bytes(problem) >= _MIN_UNALIGNED_BYTES
@@ -151,15 +123,11 @@ def _outer_axes(axes: Sequence[Axis]) -> Settings:
 
 
 def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Settings:
-    # The aligned vectors around a shifted input's first and last would reach outside it.
-    margin = size if config.kernel == "vadd_dense_shifted" else 0
-    head = margin + -problem.operands[0].misalignment % VECTOR_BYTES // problem.max_itemsize
-    vectors, rest = divmod(problem.elements - head - margin, size)
+    vectors, tail = divmod(problem.elements, size)
     return {
-        "blocks": ceil_div(head + vectors + rest + margin, config.threads),
-        "head": head,
+        "blocks": ceil_div(vectors + tail, config.threads),
         "vectors": vectors,
-        "tail": rest + margin,
+        "tail": tail,
         # Where L2 has room for the result but not for all three, the inputs are evicted first.
         "evict_first": card.l2_bytes // 8 < vectors * VECTOR_BYTES < card.l2_bytes,
     }
@@ -200,9 +168,9 @@ def _tiles(problem: VaddProblem, y_axis: int, config: Config, size: int) -> Sett
 def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Config) -> Step:
     kernel, operands = config.kernel, problem.operands
     size, y_axis = _fragment_size(problem, kernel), problem.transposed_axis()
-    if kernel.startswith("vadd_dense"):
+    if kernel == "vadd_dense":
         shape = _dense(problem, card, config, size)
-    elif y_axis and kernel.startswith("vadd_tiles"):
+    elif y_axis and kernel == "vadd_tiles":
         shape = _tiles(problem, y_axis, config, size)
     else:
         shape = _rows(problem, config, FRAGMENTS[kernel], size)
