@@ -1,4 +1,4 @@
-"""Turns a problem into launches: any scan of the mask, attention, and any merging of chunks."""
+"""Turns a problem into launches: any scan of the mask, attention, and any split-KV combine."""
 
 import math
 from collections.abc import Callable
@@ -18,13 +18,12 @@ _ABSENT = Matrices(0, 0, 0, 0, False)
 
 
 class _Config(NamedTuple):
-    rows: int
-    tile: int
+    block_m: int
+    block_n: int
     stages: int
-    warps: int = 4
 
 
-#: By the bytes in an element and the most columns in a head. The tile fixes a row's bits. Each
+#: By the bytes in an element and the most columns in a head. `block_n` fixes a row's bits. Each
 #: fits the 99 KiB of shared memory that the smallest cards have.
 _CONFIGS = {
     (2, 64): _Config(64, 64, 3),
@@ -34,7 +33,7 @@ _CONFIGS = {
     (4, 128): _Config(32, 32, 2),
     (4, 256): _Config(16, 16, 2),
 }
-_BLOCKS_PER_MULTIPROCESSOR = 2
+_CTAS_PER_SM = 2
 _SCANNED_ROWS = 8
 
 
@@ -44,10 +43,10 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
     key_width, value_width = _width(problem.key_size), _width(problem.value_size)
     config = _CONFIGS[itemsize, max(key_width, value_width, 64)]
     packs = problem.batches * (problem.heads // pack_gqa)
-    blocks = packs * ceil_div(problem.queries * pack_gqa, config.rows)
-    chunks = problem.num_splits(blocks, _BLOCKS_PER_MULTIPROCESSOR * card.num_sms, config.tile)
+    blocks = packs * ceil_div(problem.queries * pack_gqa, config.block_m)
+    chunks = problem.num_splits(blocks, _CTAS_PER_SM * card.num_sms, config.block_n)
     has_vectors = problem.q.has_vectors and problem.k.has_vectors and problem.v.has_vectors
-    lanes = VECTOR_BYTES // itemsize if has_vectors else 1
+    vector = VECTOR_BYTES // itemsize if has_vectors else 1
     mask = problem.mask or _ABSENT
     mask_shape = problem.mask_shape if problem.mask else (1, 1, 1)
     mask_strides = {"mask_batch": mask.batch, "mask_head": mask.head, "mask_row": mask.row}
@@ -68,22 +67,22 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
         kernels.attention_kernel,
         blocks * chunks,
         card,
-        **{key: x for name in "qkv" for key, x in _strides(problem, name, lanes).items()},
+        **{key: x for name in "qkv" for key, x in _strides(problem, name, vector).items()},
         **{f"{name}_column": getattr(problem, name).column for name in "qkv"},
-        **{**_strides(problem, "out", lanes), **of_mask, **of_keys, **of_rows, **of_values},
+        **{**_strides(problem, "out", vector), **of_mask, **of_keys, **of_rows, **of_values},
         group=problem.group,
         pack_gqa=pack_gqa,
         KEY_SIZE=problem.key_size,
         KEY_WIDTH=key_width,
-        VECTOR=lanes,
-        BLOCK_M=config.rows,
-        BLOCK_N=config.tile,
+        VECTOR=vector,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
         CHUNK=problems.CHUNK,
         COMBINES=chunks == 1 and problem.seen_keys > problems.CHUNK,
-        num_warps=config.warps,
+        num_warps=4,
         num_stages=config.stages,
     )
-    merge = Launch(
+    combine = Launch(
         kernels.attention_combine_kernel,
         problem.rows,
         card,
@@ -93,15 +92,15 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
 
     def launch(results: tuple[torch.Tensor, ...], *tensors: Any, scale: float, **_: object) -> None:
         q, k, v, mask = tensors
-        extents = parts = None
+        extents = partials = None
         if mask is not None:
             extents = q.new_empty(math.prod(mask_shape) * masks.WORDS.value, dtype=torch.int32)
             scan(mask, extents)
         if chunks > 1:
-            parts = q.new_empty(problem.partial_floats(chunks), dtype=torch.float32)
-        attend(q, k, v, mask, extents, *results, parts, scale)
+            partials = q.new_empty(problem.partial_floats(chunks), dtype=torch.float32)
+        attend(q, k, v, mask, extents, *results, partials, scale)
         if chunks > 1:
-            merge(parts, *results)
+            combine(partials, *results)
 
     return launch
 

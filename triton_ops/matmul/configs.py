@@ -197,23 +197,8 @@ def choose(problem: MatmulProblem, card: Card, vectorized: bool = True) -> tuple
 
     Sizes are rounded to their classes, so that a new size usually finds a cached choice.
     """
-
-    def typical(layout: Matrices) -> Matrices:
-        steps = tuple(1 if stride else 0 for stride in layout.batch_strides)
-        return Matrices(layout.dtype, 1 if layout.row_stride else 0, 1, steps, 0)
-
-    rounded = replace(
-        problem,
-        m=size_class(problem.m),
-        n=size_class(problem.n),
-        k=size_class(problem.k),
-        batch=tuple(map(batch_class, problem.batch)),
-        a=typical(problem.a),
-        b=typical(problem.b),
-        out=typical(problem.out),
-        bias=problem.bias and typical(problem.bias),
-        residual=problem.residual and typical(problem.residual),
-    )
+    m, n, k = map(size_class, (problem.m, problem.n, problem.k))
+    rounded = replace(problem, m=m, n=n, k=k, batch=tuple(map(batch_class, problem.batch)))
     return _cheapest(rounded, card, vectorized)
 
 

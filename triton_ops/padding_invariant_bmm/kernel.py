@@ -8,13 +8,11 @@ terms are added one by one, which no zero disturbs.
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
-from pmpp.problems.padding_invariant_bmm import BmmProblem
 
 MMA_K = tl.constexpr(16)
 #: One tile for all shapes, so that every row meets the same instructions.
@@ -76,13 +74,9 @@ def padding_invariant_bmm_kernel(out, a, b, M, N, K, a_batch, a_row, a_k, b_batc
             shift = tl.min(tl.where(shifts > shift, shifts, MMA_K))
 
 
-def prepare(problem: BmmProblem, card: Card) -> Callable[..., None]:
-    count, rows, columns, terms = problem.sizes
-    launch = padding_invariant_bmm_kernel[
-        (count * ceil_div(rows, TILE.value) * ceil_div(columns, TILE.value),)
-    ]
-
-    def run(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, widen: bool) -> None:
-        launch(out, a, b, rows, columns, terms, *problem.strides, enable_fp_fusion=False)
-
-    return run
+def prepare(problem: tuple[int, ...], card: Card) -> Callable[..., None]:
+    """`problem` is the batch, M, N and K, and then the strides of `a` and of `b`."""
+    batch, m, n, *_ = problem
+    grid = (batch * ceil_div(m, TILE.value) * ceil_div(n, TILE.value),)
+    launch = padding_invariant_bmm_kernel[grid]
+    return lambda out, a, b, widen: launch(out, a, b, *problem[1:], enable_fp_fusion=False)

@@ -53,7 +53,7 @@ __global__ void add_rows(const __grid_constant__ RowsParams params) {
   // All fragments are added in one call, so that they share the branches on the dtypes.
   using Words = typename Fragment::Words;
   using Batch = Vector<typename Fragment::Word, kFragments * Fragment::kSize>;
-  const auto gather = [&](const auto& loaded, Arg arg) {
+  const auto unpack = [&](const auto& loaded, Arg arg) {
     Vector<Words, kFragments> words;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
@@ -61,7 +61,7 @@ __global__ void add_rows(const __grid_constant__ RowsParams params) {
     return bit_cast<Batch>(words);
   };
   const auto sums = bit_cast<Vector<Words, kFragments>>(
-      Fragment::add(gather(a, kA), gather(b, kB), params.operands));
+      Fragment::add(unpack(a, kA), unpack(b, kB), params.operands));
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) {
     if (first + i * blockDim.x < params.num_fragments) {

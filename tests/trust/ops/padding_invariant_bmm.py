@@ -1,4 +1,4 @@
-"""Random cases of the anchored product, against fp64 and with zeros around its rows."""
+"""Random cases of the padding-invariant product, against fp64 and with zeros around its rows."""
 
 import torch
 from support import assert_same_bits

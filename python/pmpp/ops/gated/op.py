@@ -57,8 +57,8 @@ def _formula_with_sums(
     activation: str | None,
 ) -> tuple[torch.Tensor, ...]:
     gates, ups = _wide_product(a, gate, offsets), _wide_product(a, up, offsets)
-    opening = gates if activation is None else ACTIVATIONS[activation](gates)
-    return tuple(each.to(a.dtype) for each in (opening * ups, gates, ups))
+    activated = gates if activation is None else ACTIVATIONS[activation](gates)
+    return tuple(each.to(a.dtype) for each in (activated * ups, gates, ups))
 
 
 def describe(

@@ -17,7 +17,7 @@ from pmpp.torch_private.tensors import is_differentiated
 
 
 def _keep_sums(call: Call) -> torch.Tensor | None:
-    """The result comes from the unrounded sums here too, so its bits do not change."""
+    """The result comes from the unrounded accumulators here too, so its bits do not change."""
     if not any(is_differentiated(tensor) for _, tensor in call.present()):
         return None
     return call.through(torch.ops.pmpp._gated_matmul_with_sums.default)[0]

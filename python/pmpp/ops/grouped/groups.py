@@ -38,25 +38,19 @@ def check_offsets(name: str, offsets: torch.Tensor, groups: int) -> None:
         )
 
 
-def spans(name: str, offsets: torch.Tensor, rows: int) -> list[slice] | None:
+def slices(name: str, offsets: torch.Tensor, rows: int) -> list[slice] | None:
     """Each group's rows, if `offsets` is in the host's memory. Bad offsets are refused there."""
     if not (offsets.is_cpu and is_plain(offsets)) or torch.jit.is_tracing():
         return None
     ends = offsets.tolist()
     found = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-    for group, span in enumerate(found):
-        if not span.start <= span.stop <= rows:
+    for group, own in enumerate(found):
+        if not own.start <= own.stop <= rows:
             raise ValueError(
-                f"pmpp.{name}: offsets[{group}] is {span.stop}; it must lie between "
-                f"{span.start}, where that group starts, and the {rows} rows of a"
+                f"pmpp.{name}: offsets[{group}] is {own.stop}; it must lie between "
+                f"{own.start}, where that group starts, and the {rows} rows of a"
             )
     return found
-
-
-def group_of_each_row(offsets: torch.Tensor, rows: int) -> torch.Tensor:
-    """As the kernels see it, bad offsets included. It is G for a row past the last end."""
-    row = torch.arange(rows, dtype=torch.int32, device=offsets.device)
-    return torch.searchsorted(offsets.cummax(0).values, row, right=True)
 
 
 def by_group(
@@ -72,10 +66,10 @@ def by_group(
     Where the host may not read `offsets`, every group multiplies all rows and keeps its own.
     """
     result = a.new_zeros((a.shape[0], columns), dtype=dtype)
-    if (known := spans(name, offsets, a.shape[0])) is not None:
-        for group, span in enumerate(known):
-            if span.stop > span.start:
-                result[span] = product(a[span], group)
+    if (known := slices(name, offsets, a.shape[0])) is not None:
+        for group, own in enumerate(known):
+            if own.stop > own.start:
+                result[own] = product(a[own], group)
         return result
     row = torch.arange(a.shape[0], device=a.device).unsqueeze(1)
     for group in reversed(range(offsets.shape[0])):  # The first that ends past a row has it.

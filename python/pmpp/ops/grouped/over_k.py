@@ -42,11 +42,13 @@ def _formula(
     dtype, wide = out_dtype or a.dtype, torch.promote_types(a.dtype, torch.float32)
     result = a.new_zeros((offsets.shape[0], a.shape[0], b.shape[1]), dtype=dtype)
     a, b = a.to(wide), b.to(wide)
-    if (spans := groups.spans(NAME, offsets, b.shape[0])) is not None:
-        for group, span in enumerate(spans):
-            result[group] = a[:, span] @ b[span]
+    if (known := groups.slices(NAME, offsets, b.shape[0])) is not None:
+        for group, terms in enumerate(known):
+            result[group] = a[:, terms] @ b[terms]
         return result
-    owner = groups.group_of_each_row(offsets, b.shape[0])
+    # Each term belongs to the first group that ends past it, as in the kernels.
+    term = torch.arange(b.shape[0], dtype=torch.int32, device=offsets.device)
+    owner = torch.searchsorted(offsets.cummax(0).values, term, right=True)
     for group in range(offsets.shape[0]):
         own = owner == group
         result[group] = a.where(own, 0) @ b.where(own.unsqueeze(1), 0)

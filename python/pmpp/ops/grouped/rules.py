@@ -6,15 +6,11 @@ import torch
 
 from pmpp.core.call import Call
 from pmpp.core.rules import Rules, Tensors
-from pmpp.core.sizes import is_one
 from pmpp.ops.grouped.function import grouped_matmul
 from pmpp.ops.matmul import rules as matmul
 from pmpp.ops.matmul.activations import ACTIVATIONS
+from pmpp.ops.matmul.derivatives import is_column_major
 from pmpp.torch_private.tensors import is_differentiated
-
-
-def is_column_major(weight: torch.Tensor) -> bool:
-    return is_one(weight.stride(-2)) and not is_one(weight.stride(-1))
 
 
 def weight_gradient(

@@ -32,8 +32,8 @@ def _check(*tensors: Any, activation: str) -> tuple[Result, Result]:
 
 
 def _formula(*tensors: Any, activation: str) -> _Pair:
-    sums = matmul.OP.formula(*tensors, activation=None, **_FIXED)
-    return sums, ACTIVATIONS[activation](sums)
+    preactivation = matmul.OP.formula(*tensors, activation=None, **_FIXED)
+    return preactivation, ACTIVATIONS[activation](preactivation)
 
 
 def _describe(out: _Pair, *tensors: Any, activation: str) -> Any:
@@ -64,10 +64,12 @@ def _save(ctx: Any, call: Call, results: _Pair) -> None:
 
 
 def _backward(ctx: Any, total: torch.Tensor | None, grad: torch.Tensor | None) -> Tensors:
-    """The sums have a gradient of their own only in a second derivative."""
-    a, b, sums = ctx.saved_tensors
+    """The pre-activation has a gradient of its own only in a second derivative."""
+    a, b, preactivation = ctx.saved_tensors
     if grad is not None:
-        inner = derivatives.times_slope(ctx.activation, grad, sums, torch.is_grad_enabled())
+        inner = derivatives.times_slope(
+            ctx.activation, grad, preactivation, torch.is_grad_enabled()
+        )
         total = inner if total is None else total + inner
     assert total is not None
     return derivatives.linear_backward(ctx, a, b, total)

@@ -18,11 +18,9 @@ class _Layout(NamedTuple):
     shape: torch.Size
     column_major: bool
 
-    @staticmethod
-    def of(operand: torch.Tensor) -> "_Layout":
-        strides = operand.stride()
-        column_major = len(strides) > 1 and is_one(strides[-2]) and not is_one(strides[-1])
-        return _Layout(operand.shape, column_major)
+
+def is_column_major(operand: torch.Tensor) -> bool:
+    return operand.dim() > 1 and is_one(operand.stride(-2)) and not is_one(operand.stride(-1))
 
 
 def result_gives_slope(call: Call) -> bool:
@@ -30,13 +28,16 @@ def result_gives_slope(call: Call) -> bool:
     return call.options["activation"] == "relu" and call.tensors["residual"] is None
 
 
-def save(ctx: Any, call: Call, result: torch.Tensor, sums: torch.Tensor | None = None) -> None:
-    """`sums` is the activation's input, if a derivative needs it and the call stayed fused."""
+def save(
+    ctx: Any, call: Call, result: torch.Tensor, preactivation: torch.Tensor | None = None
+) -> None:
+    """`preactivation` is given if a derivative needs it and the call stayed fused."""
     a, b = (dict(call.present())[name] for name in "ab")
     needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
     masks = result_gives_slope(call) and (needs_a or needs_b or needs_bias)
-    ctx.save_for_backward(a if needs_b else None, b if needs_a else None, result if masks else sums)
-    ctx.layouts, ctx.dtype = (_Layout.of(a), _Layout.of(b)), a.dtype
+    for_slope = result if masks else preactivation
+    ctx.save_for_backward(a if needs_b else None, b if needs_a else None, for_slope)
+    ctx.layouts, ctx.dtype = [_Layout(x.shape, is_column_major(x)) for x in (a, b)], a.dtype
     addends = call.tensors["bias"], call.tensors["residual"]
     ctx.wider = [None if x is None or x.itemsize <= result.itemsize else x.shape for x in addends]
     ctx.backend, ctx.batch_invariant = call.backend, call.options["batch_invariant"]
@@ -95,7 +96,7 @@ def _contract(
     rank = max(x.dim(), y.dim())
     sizes = (1,) * (rank - max(len(like.shape), 2)) + tuple(like.shape[:-2])
     if summed := [axis for axis, size in enumerate(sizes) if is_one(size)]:
-        x, y = _fold(x, rank, summed), _fold(y, rank, summed)
+        x, y = _merge_into_rows(x, rank, summed), _merge_into_rows(y, rank, summed)
     if like.column_major:
         product = _transposed(multiply(_transposed(y), x))
     else:
@@ -103,8 +104,7 @@ def _contract(
     return product if product.dim() == len(like.shape) else product.reshape(like.shape)
 
 
-def _fold(matrices: torch.Tensor, rank: int, summed: list[int]) -> torch.Tensor:
-    """Merges the batch axes `summed` into the rows."""
+def _merge_into_rows(matrices: torch.Tensor, rank: int, summed: list[int]) -> torch.Tensor:
     while matrices.dim() < rank:
         matrices = matrices.unsqueeze(0)
     kept = [axis for axis in range(rank - 2) if axis not in summed]

@@ -6,7 +6,6 @@ from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides
 from pmpp.core.triton import Triton
-from pmpp.problems.padding_invariant_bmm import BmmProblem
 
 NAME = "_anchored_bmm"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -30,10 +29,6 @@ def formula(a: torch.Tensor, b: torch.Tensor, *, widen: bool) -> torch.Tensor:
     return result if widen else result.to(a.dtype)
 
 
-def describe(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, widen: bool) -> BmmProblem:
-    return BmmProblem((*out.shape, a.shape[2]), (*a.stride(), *b.stride()))
-
-
 def _triton() -> Triton:
     from pmpp.triton_ops.padding_invariant_bmm.kernel import prepare
 
@@ -46,6 +41,6 @@ OP = Op(
     options="bool widen=False",  # It asks for the result in fp32.
     check=check,
     formula=formula,
-    describe=describe,
+    describe=lambda out, a, b, widen: (*out.shape, a.shape[2], *a.stride(), *b.stride()),
     triton=_triton,
 )

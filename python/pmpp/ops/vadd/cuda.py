@@ -8,7 +8,7 @@ from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.core.tiles import percent_filled, tile_shape
-from pmpp.problems.vadd import MAX_LAUNCH_ELEMENTS, VaddProblem, scalar_bits
+from pmpp.problems.vadd import VaddProblem, scalar_bits
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _choose_tiles(problem: VaddProblem, y_axis: int, is_large: bool) -> Config |
     return best if filled(best) >= _MIN_FILLED else None
 
 
-def choose_config(problem: VaddProblem, card: Card) -> Config:
+def _choose(problem: VaddProblem, card: Card) -> Config:
     row, size = problem.axes[0], VECTOR_BYTES // _word_bytes(problem)
     is_large = problem.elements > size * card.num_sms * _THREADS_PER_SM
     y_axis = problem.transposed_axis()
@@ -165,7 +165,8 @@ def _tiles(problem: VaddProblem, y_axis: int, config: Config, size: int) -> Sett
     }
 
 
-def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Config) -> Step:
+def _step(starts: Sequence[int], problem: VaddProblem, card: Card) -> Step:
+    config = _choose(problem, card)
     kernel, operands = config.kernel, problem.operands
     size, y_axis = _fragment_size(problem, kernel), problem.transposed_axis()
     if kernel == "vadd_dense":
@@ -194,13 +195,5 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card, config: Confi
     return Step(kernel, buffers, {**settings, **shape})
 
 
-def plan(
-    problem: VaddProblem, card: Card, config: Config | None = None, limit: int = MAX_LAUNCH_ELEMENTS
-) -> Plan:
-    """One launch for each part of `limit` elements. `config` forces their kernel and shape."""
-    return Plan(
-        [
-            _step(starts, part, card, config or choose_config(part, card))
-            for starts, part in problem.split_for_32bit_indexing(limit)
-        ]
-    )
+def plan(problem: VaddProblem, card: Card) -> Plan:
+    return Plan([_step(starts, part, card) for starts, part in problem.split_for_32bit_indexing()])
