@@ -8,6 +8,7 @@ from pmpp.core.geometry import ceil_div
 from pmpp.problems.grouped import GroupedProblem
 from pmpp.triton_ops.matmul import configs as matmul
 from pmpp.triton_ops.matmul.configs import LOAD_COST, TILE_COST, Config
+from pmpp.triton_ops.tma import has_tma
 
 #: For 16-bit operands.
 _CONFIGS = (
@@ -64,7 +65,9 @@ def choose(problem: GroupedProblem, card: Card, vectorized: bool) -> Config:
 def choose_over_k(problem: GroupedProblem, card: Card) -> Config:
     if matmul.method_of(problem) != "half":
         return matmul.candidates(problem, card)[-1]
-    config = _CONFIGS[0] if problem.k >= _LONG_GROUP * problem.groups else _SHORT_K_CONFIG
+    # The large tile would spill where the operands pass through registers, as before Hopper.
+    is_long = problem.k >= _LONG_GROUP * problem.groups and has_tma(card)
+    config = _CONFIGS[0] if is_long else _SHORT_K_CONFIG
     is_narrow = min(problem.m, problem.n) <= _SMALL_CONFIG.block_m
     if is_narrow or matmul.tile_count(problem, config) < card.num_sms:
         config = _SMALL_CONFIG
