@@ -60,7 +60,10 @@ def matmul_kernel(
             tile_ends = tl.cumsum(tiles, 0)
             num_tiles, rows_done = tl.sum(tiles, 0), tl.max(ends, 0)
 
-        for tile_id in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=FLATTEN):
+        # Along K a program has one tile. Saying so removes the loop, and the registers it holds.
+        program = tl.program_id(0)
+        end, step = (program + 1, 1) if GROUPED == "k" else (num_tiles, tl.num_programs(0))
+        for tile_id in tl.range(program, end, step, flatten=FLATTEN):
             if GROUPED == "m":
                 matrix, m_start, m_end, first_tile = scheduler.find_group(
                     tile_id, groups, starts, ends, tile_ends - tiles, tile_ends
