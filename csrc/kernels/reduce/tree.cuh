@@ -97,7 +97,7 @@ struct ThreadMap {
 // registers.
 template <int kWidth>
 constexpr int kLoadsPerLeaf = kWidth > 1 ? 4 : 8;
-constexpr int kMaxLog2Leaves = 24;
+constexpr int kMaxLog2Leaves = 23;
 
 // Reduces the levels of the tree that lie within one thread, separately for each element of its
 // vectors. `stack` holds one finished subtree for each level, until its sibling is done.
