@@ -100,7 +100,7 @@ def _grayscale(card, backend):
     dtypes = grayscale_cases.DTYPES
     pairs = [(dtype, dtype, None) for dtype in dtypes] + [(dtypes[1], dtypes[1], "opencv")]
     pairs += [(dtypes[0], dtype, None) for dtype in dtypes[1:]]
-    widths = (1104, 2320, 592, 304, 144, 80, 72, 64) if backend == "triton" else (304,)
+    widths = (1104, 2320, 592, 304, 144, 80, 72, 68, 64) if backend == "triton" else (304,)
     for width, (dtype, out_dtype, standard), name in itertools.product(
         widths, pairs, grayscale_cases.LAYOUTS
     ):

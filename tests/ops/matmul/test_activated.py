@@ -84,7 +84,7 @@ def test_a_residual_may_come_from_inference_mode(calls):
 
 def test_its_flops_are_counted(calls):
     with FlopCounterMode(display=False) as counter:
-        pmpp.nn.LinearActivation(3, 5, activation="gelu")(torch.ones(7, 3))
+        pmpp.matmul(torch.ones(7, 3), torch.ones(3, 5, requires_grad=True), activation="gelu")
     assert calls and counter.get_total_flops() == 2 * 3 * 5 * 7
 
 
