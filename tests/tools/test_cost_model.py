@@ -29,5 +29,5 @@ def test_the_choice_is_near_the_best_recorded_time(fit):
 
 
 def test_a_model_without_memory_traffic_fails_that_check(fit):
-    blind = COSTS._replace(loaded_rows=0, l2_rows=0, latencies=0)
+    blind = COSTS._replace(loaded_rows=0, unaligned_rows=0, l2_rows=0, latencies=0, dram_bytes=0)
     assert statistics.geometric_mean(held_out_regrets(fit, blind)) > MEAN_REGRET

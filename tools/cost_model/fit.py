@@ -11,12 +11,16 @@ import numpy as np
 from timings import Shape, Timings, read
 
 from pmpp.core.card import H100
+from pmpp.gemm.sm90.swap_ab import ranked
 from pmpp.gemm.sm90.swap_ab.cost import COSTS, Load, Resources, load_of, nanoseconds
 from pmpp.gemm.sm90.swap_ab.tiling import Tiling
 from pmpp.gemm.sm90.swap_ab.work import Work
 
-#: An error common to all of a shape's tilings changes no choice, so it counts this much less.
-COMMON_ERROR = 0.25
+#: The fit treats the choice as random: a tiling is 1/e as likely for each such share by which its
+#: modelled time is longer. That makes the regret a smooth function of the constants.
+TEMPERATURE = 0.02
+#: The weight of the model's squared errors, which keep the constants near their physical values.
+ERROR_WEIGHT = 0.1
 
 
 def loads(shape: Shape, tilings: list[Tiling]) -> np.ndarray:
@@ -30,27 +34,40 @@ def loads(shape: Shape, tilings: list[Tiling]) -> np.ndarray:
     return np.where(arrays.swapped, seen(True), seen(False)) if any(arrays.swapped) else seen(False)
 
 
+def offered(timings: Timings) -> Timings:
+    """Only the tilings that the planner compares, which may be fewer than when they were timed."""
+    spaces = {shape: {*ranked(shape.product().representative(), H100)} for shape in timings}
+    found = {s: {x: t for x, t in each.items() if x in spaces[s]} for s, each in timings.items()}
+    return {shape: each for shape, each in found.items() if each}
+
+
 def modelled(table: np.ndarray, costs: Resources) -> np.ndarray:
     return nanoseconds(Load(Resources(*table[: len(costs)]), *table[len(costs) :]), costs)
 
 
 def fit(timings: Timings) -> Resources:
-    from scipy.optimize import least_squares
+    """The constants with the least expected regret."""
+    from scipy.optimize import minimize
 
+    timings = offered(timings)
     table = np.concatenate([loads(shape, [*each]) for shape, each in timings.items()], axis=1)
     measured = np.log([time for each in timings.values() for time in each.values()])
     counts = np.array([len(each) for each in timings.values()])
-    shape_of = np.repeat(np.arange(len(counts)), counts)
+    starts = counts.cumsum() - counts
 
-    fastest = np.array([min(each.values()) for each in timings.values()])[shape_of]
-    weights = (fastest / np.exp(measured)) ** 2  # A slow tiling need only be known to be slow.
+    def over_least(values: np.ndarray) -> np.ndarray:
+        return values - np.minimum.reduceat(values, starts).repeat(counts)
 
-    def errors(logarithms: np.ndarray) -> np.ndarray:
-        error = np.log(modelled(table, Resources(*np.exp(logarithms)))) - measured
-        common = np.bincount(shape_of, error * weights) / np.bincount(shape_of, weights)
-        return (error - (1 - COMMON_ERROR) * common[shape_of]) * np.sqrt(weights)
+    regret = over_least(measured)
 
-    found = least_squares(errors, np.log(COSTS), loss="soft_l1", f_scale=0.04, max_nfev=60)
+    def loss(logarithms: np.ndarray) -> float:
+        times = np.log(modelled(table, Resources(*np.exp(logarithms))))
+        odds = np.exp(-over_least(times) / TEMPERATURE)
+        expected = np.add.reduceat(odds * regret, starts) / np.add.reduceat(odds, starts)
+        errors = (times - measured) * np.exp(-regret)  # A slow tiling need only be known as slow.
+        return 100 * (expected.mean() + ERROR_WEIGHT * np.mean(errors**2))
+
+    found = minimize(loss, np.log(COSTS), method="L-BFGS-B", options={"maxiter": 40})
     return Resources(*(float(f"{value:.3g}") for value in np.exp(found.x)))
 
 
@@ -58,8 +75,8 @@ def regrets(timings: Timings, costs: Resources) -> dict[Shape, float]:
     """The time of the recorded tiling that the model prefers, over the best recorded time."""
     return {
         shape: [*each.values()][modelled(loads(shape, [*each]), costs).argmin()]
-        / min(each.values())
-        for shape, each in timings.items()
+        / min(timings[shape].values())
+        for shape, each in offered(timings).items()
     }
 
 

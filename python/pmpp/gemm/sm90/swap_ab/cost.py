@@ -17,7 +17,7 @@ from pmpp.gemm.sm90.swap_ab.tiling import ATOM, STEP, Tiling
 from pmpp.gemm.sm90.swap_ab.work import Work
 
 #: L2 serves the same request from up to this many neighbouring CTAs as one.
-MERGED_REQUESTS = 4
+MERGED_REQUESTS = 2
 
 
 class Resources(NamedTuple):
@@ -36,7 +36,7 @@ class Resources(NamedTuple):
     latencies: Any  # trips to memory: one over the k_blocks in flight
     # For one tile.
     epilogues: Any
-    accumulators: Any  # those that the epilogue converts, and again those that it activates
+    accumulators: Any  # those that the epilogue converts, three times if not on its short path
     stores: Any  # results that threads write to global memory, where TMA does not
     # For the whole product.
     launches: Any
@@ -47,20 +47,20 @@ class Resources(NamedTuple):
 
 #: Nanoseconds for one of each.
 COSTS = Resources(
-    mma=1.15,
-    smem_rows=0.674,
-    barriers=56.1,
-    loaded_rows=1.02,
-    unaligned_rows=3.06,
-    l2_rows=0.0129,
-    latencies=1200.0,
-    epilogues=386.0,
-    accumulators=0.0812,
-    stores=0.0733,
-    launches=1230.0,
-    ctas=2.55,
-    clustered=766.0,
-    dram_bytes=0.000257,
+    mma=1.08,
+    smem_rows=0.566,
+    barriers=81.9,
+    loaded_rows=1.09,
+    unaligned_rows=4.11,
+    l2_rows=0.00426,
+    latencies=1170.0,
+    epilogues=341.0,
+    accumulators=0.0869,
+    stores=0.116,
+    launches=1380.0,
+    ctas=1.25,
+    clustered=1150.0,
+    dram_bytes=0.00024,
 )
 
 
@@ -121,7 +121,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
     by_tma = work.stores_by_tma(tiling, card) & (slices == 1)
     stages = tiling.stages(card, tiling.pipeline_offset(by_tma), np.minimum)
     accumulators = tiling.tile_atoms * ATOM * tokens
-    activated = tiling.atoms * ATOM * tokens * bool(product.activation or product.up)
+    is_activated = bool(product.activation) and not work.is_swiglu
     operands = (all_rows + weight_count * work.weight_matrices * product.n) * product.k
     partials = float(all_rows * product.n) * slices * (slices > 1)
     used = Resources(
@@ -134,7 +134,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         l2_rows=ctas * (shared / merged + unshared),
         latencies=1 / (tiling.k_blocks * (stages - 1)),
         epilogues=1,
-        accumulators=accumulators + activated,
+        accumulators=accumulators * (3 if is_activated else 1),
         stores=np.where(by_tma, 0, accumulators / work.weight_matrices),
         launches=1 + (slices > 1),
         ctas=ctas,
