@@ -23,10 +23,10 @@ def _plan(q, k, mask=None, card=H100, is_causal=False):
 @pytest.mark.parametrize(
     ("batch", "queries", "mask", "kernels"),
     [
-        (1, 1, None, ["bfloat16_128", "merge_bfloat16"]),
+        (1, 1, None, ["bfloat16_128", "combine_bfloat16"]),
         (64, 1, None, ["bfloat16_128"]),
         (1, 4096, _meta(4096, 4096, dtype=torch.bool), ["scan_bool", "bfloat16_128"]),
-        (1, 4096, _meta(4096, 4096).T, ["pack_2", "scan_bfloat16", "bfloat16_128"]),
+        (1, 4096, _meta(4096, 4096).T, ["copy_2", "scan_bfloat16", "bfloat16_128"]),
     ],
 )
 def test_steps(batch, queries, mask, kernels):
