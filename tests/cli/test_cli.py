@@ -122,12 +122,14 @@ def test_fault_of_the_machine_gets_one_line(run, monkeypatch, error, code, messa
     assert run("info") == (code, "", f"pmpp info: {message}\n")
 
 
+@pytest.mark.slow
 def test_closed_pipe_is_quiet():
     with pmpp_process("bench", "--list") as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 141)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_full_disk_is_named():
     with open("/dev/full", "w") as full, pmpp_process("bench", "--list", stdout=full) as process:
@@ -240,6 +242,7 @@ def test_info_with_no_triton_and_a_hidden_gpu(run, machine, monkeypatch):
     assert "CUDA_VISIBLE_DEVICES is '7'" in printed and "Triton cannot be imported" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 def test_read_only_cache(tmp_path):
     fake_nvcc(tmp_path, f"echo release {torch.version.cuda},")

@@ -10,6 +10,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "new_op.py"
 
 
+@pytest.mark.slow
 def test_the_new_op():
     """In a process of its own, since an op cannot be taken back."""
     run_python(f"import runpy; runpy.run_path({__file__!r})['check']()")

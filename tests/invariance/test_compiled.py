@@ -135,6 +135,7 @@ def test_a_graph_runs_only_in_the_mode_that_it_was_compiled_in(device, first):  
             assert ("pmpp::matmul" in pmpp_calls(lambda: compiled(x))) is on
 
 
+@pytest.mark.slow
 def test_graphs_on_disk_are_kept_apart(tmp_path):
     """The second pass finds the graphs of the first, as a later process would."""
     code = f"""

@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 from support import run_python
 from support.toolchain import require_toolkit
@@ -30,6 +31,7 @@ def build_for_host(library, *flags):
     )
 
 
+@pytest.mark.slow
 def test_binding_on_the_cpu(tmp_path):
     """One test, so that the bindings are compiled once."""
     library = tmp_path / "binding.so"

@@ -50,6 +50,7 @@ def check_in_a_fresh_process(folder, load):
     """)
 
 
+@pytest.mark.slow
 def test_a_saved_program_runs_in_a_fresh_process(target, tmp_path):
     program, path = exported(target, tmp_path), str(tmp_path / "model.pt2")
     ops = [

@@ -26,6 +26,7 @@ SUMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", SUMS)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_compiled_writes_are_ordered_and_stay_in_their_view(target, op, dynamic):

@@ -77,6 +77,7 @@ def test_a_gpu_back_end_gives_shapes_for_the_cpu_fakes_of_dtensor(sample, backen
     assert result.shape == sample.expected(*inputs).shape
 
 
+@pytest.mark.slow
 def test_rules_are_registered_when_dtensor_is_imported_later():
     run_python("""
         import importlib.util, sys

@@ -71,6 +71,7 @@ def test_command_prints_the_packages_own_sources(op, backend, capsys):
     assert not note
 
 
+@pytest.mark.slow
 def test_files_are_the_same_from_any_process(tmp_path):
     code = f"""
         import sys
@@ -91,6 +92,7 @@ def test_contract_has_the_librarys_defaults(op):
     assert len(call.tensors) + 1 == len(contract.arguments(data))
 
 
+@pytest.mark.slow
 def test_triton_files_run_without_pmpp(tmp_path):
     code = BLOCK_PMPP + "import conftest, triton\nfrom support import submission_checks\n"
     code += "if triton.__version__.startswith('3.6.'): conftest.mend_interpreter()\n"

@@ -150,6 +150,7 @@ def test_only_a_clean_summary_passes(tmp_path, log, expected):
         assert re.search(pattern, finding)
 
 
+@pytest.mark.slow
 def test_a_worker_is_restarted_after_a_crash_and_stopped_at_the_deadline(tmp_path):
     code = ["1 / 0", "import os; os._exit(9)", "pass", "import time; time.sleep(600)", "pass"]
     shard = workers.Shard(tmp_path / "shard.log", exec, code[:3])

@@ -81,6 +81,7 @@ def test_a_tile_that_the_card_cannot_hold_is_skipped():
     assert admitted(OPS["matmul"], problem, L4, [deep]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests build kernels for this card")
 def test_the_largest_configs_for_an_l4_fit_it():
     operands = meta(4096, 1024), meta(1024, 4096)
@@ -94,6 +95,7 @@ def test_the_largest_configs_for_an_l4_fit_it():
         assert kernel.shared_memory <= configs.shared_memory(problem, L4, config) <= 101_376
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests build kernels for this card")
 @pytest.mark.parametrize(
     ("op", "operands"),
@@ -112,6 +114,7 @@ def test_cache_hints_reach_the_instructions(op, operands):
     assert accesses == {"ld.global.L1::evict_first", "st.global.cs"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the next test does this in parallel")
 def test_each_matmul_config_alone_leaves_no_gap():
     # With aligned rows, configs with and without TMA both apply.

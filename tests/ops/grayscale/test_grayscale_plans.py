@@ -86,6 +86,7 @@ def test_any_triton_config_gives_the_same_bits(target, config):
     out.assert_intact()
 
 
+@pytest.mark.slow
 def test_triton_kernels_compile_to_whole_vectors():
     dense = [
         Case((meta(64, 64, 3),), {"standard": "pillow"}),

@@ -6,6 +6,7 @@ from support.matmul import BFLOAT, FLOAT
 from support.triton_compile import Case, compile_launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "archs"), [(BFLOAT, (89, 100)), (FLOAT, (89,))], ids=str)
 def test_gated_experts_fit(dtype, archs):
     a = torch.empty(4096, 256, dtype=dtype, device="meta")

@@ -104,6 +104,7 @@ def test_fp32_refuses_a_config_that_would_change_its_bits():
         prepare(problem, H100, configs.Config(64, 64, 32, warps=4, stages=2))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests build the kernels for this card")
 @pytest.mark.parametrize("arch", CARDS)
 def test_kernels_build_and_fit(arch):

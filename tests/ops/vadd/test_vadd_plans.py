@@ -87,6 +87,7 @@ def test_parts_cover_each_element_once(seed):
     assert sorted(covered) == sorted(visited(problem))
 
 
+@pytest.mark.slow
 def test_triton_uses_whole_vectors():
     # 8 times an odd number, of which Triton itself infers nothing.
     side = 8 * 1025
@@ -108,6 +109,7 @@ def test_triton_uses_whole_vectors():
         assert ".ftz" not in kernel.ptx, "subnormals would be flushed"
 
 
+@pytest.mark.slow
 def test_triton_casts_no_integer_straight_to_bfloat16():
     integers, floats = (torch.empty(64, dtype=x) for x in (torch.int32, torch.bfloat16))
     cases = [Case([floats, integers]), Case([integers, integers], out=floats)]
