@@ -8,7 +8,6 @@
 #pragma once
 
 #include "consumer.cuh"
-#include "launch.cuh"
 #include "producer.cuh"
 
 namespace pmpp::gemm::sm90_general {
@@ -41,9 +40,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
 }
 
 template <typename Shape>
-Step prepare_shape(const Settings& settings) {
-  // setmaxnreg acts on whole warpgroups, so it needs a full one of producers.
-  return prepare(settings, kernel<Shape>, Shape::kUsesSetmaxnreg ? kWarpgroup : 64);
+Step prepare(const Settings& settings) {
+  return prepare_launch(settings, kernel<Shape>, Shape::kUsesSetmaxnreg);
 }
 
 }  // namespace pmpp::gemm::sm90_general
