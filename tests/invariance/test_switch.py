@@ -254,6 +254,26 @@ def test_tight_toggles_beside_threads_that_multiply_and_differentiate(device):  
             each.result()
 
 
+def test_a_product_has_gradients_between_any_two_steps_of_a_toggle(device, monkeypatch):  # noqa: F811
+    """Another thread may call an op at any of these points."""
+    x, gradients = torch.ones(2, 2, device=device, requires_grad=True), []
+
+    def then_differentiate(step):
+        def wrapper(*args, **kwargs):
+            step(*args, **kwargs)
+            gradients.extend(torch.autograd.grad(x @ x, x, torch.ones_like(x)))
+
+        return wrapper
+
+    with monkeypatch.context() as patch:
+        for name in "impl", "_destroy":
+            step = getattr(torch.library.Library, name)
+            patch.setattr(torch.library.Library, name, then_differentiate(step))
+        with pmpp.batch_invariant():
+            pass
+    assert torch.stack(gradients).unique().tolist() == [4]
+
+
 def test_without_a_gpu_it_warns_once():
     code = """
         import warnings, pmpp

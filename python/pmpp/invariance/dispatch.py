@@ -21,9 +21,9 @@ WARNED: set[str] = set()
 
 @functools.cache
 def keys(route: Route, device_type: str) -> dict[str, torch.DispatchKey]:
-    """The dispatch keys at which `route` replaces torch's kernel, by name."""
+    """The dispatch keys at which `route` replaces torch's kernel, by name, autograd's first."""
     key = device_type.upper()
-    by_level = {Level.KERNEL: (key,), Level.COMPOSITE: (key, f"Autograd{key}")}
+    by_level = {Level.KERNEL: (key,), Level.COMPOSITE: (f"Autograd{key}", key)}
     names = [each for each in by_level.get(route.level, ()) if overrides.runs(route.overload, each)]
     return {name: getattr(torch.DispatchKey, name) for name in names}
 

@@ -68,9 +68,13 @@ def _warn(text: str) -> None:
 
 def _install_routes(undo: contextlib.ExitStack) -> None:
     overloads = [route.overload for route in ROUTES]
-    library = torch.library.Library("aten", "IMPL")
     undo.callback(overrides.forget_dispatch, overloads)
-    undo.callback(overrides.remove, library)
+    # A composite op's autograd kernel is added first and removed last. With a device kernel alone,
+    # another thread's call would record a backward that exists only for nested tensors.
+    libraries = {}
+    for name in f"Autograd{DEVICE_TYPE.upper()}", DEVICE_TYPE.upper():
+        libraries[name] = torch.library.Library("aten", "IMPL")
+        undo.callback(overrides.remove, libraries[name])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for route in ROUTES:
@@ -78,7 +82,7 @@ def _install_routes(undo: contextlib.ExitStack) -> None:
             for name, key in keys.items():
                 _torch_kernels[route, name] = torch.library.get_kernel(route.overload, key)
             for name, key in keys.items():
-                library.impl(route.overload, _kernel(route, name), name, with_keyset=True)
+                libraries[name].impl(route.overload, _kernel(route, name), name, with_keyset=True)
                 _recent_kernels.append(torch.library.get_kernel(route.overload, key))
             rule = functools.partial(dispatch.traced, route, DEVICE_TYPE)
             undo.callback(overrides.add_tracing_rule(route.overload, rule))
