@@ -77,7 +77,7 @@ def _general(formats: Sequence[str], *tiles: tuple[int, int, int]) -> dict[str, 
         for rows, width, stage_k in tiles:
             name = f"gemm_sm90_general_{each}_{rows}x{width}x{stage_k}"
             shape = f"{kind}, {rows // 64}, {width}, {stage_k // k_block} * {kind}::kComponents"
-            found[name] = f"prepare<Shape<{shape}>>"
+            found[name] = f"prepare_shape<Shape<{shape}>>"
     return found
 
 

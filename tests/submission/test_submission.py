@@ -35,7 +35,7 @@ ODD = {
         ((0, 8, 8), 0),
     ],
 }
-#: Large enough for the kernels that read unaligned rows in place.
+#: Large enough for the large tiles, with unaligned rows.
 ODD_AND_LARGE = {"matmul": [((2048, 2047, 1001), 0)]}
 BLOCK_PMPP = "import sys; sys.modules['pmpp'] = None\n"
 
@@ -147,6 +147,11 @@ def test_cuda_file_holds_the_kernels_for_any_size_and_no_other_ops(op):
     assert all(name.startswith("gemm" if op == "matmul" else op) for name in table)
     for name, family in VARIANTS.items():
         assert (f"csrc/kernels/{family.header}" in file["FILES"]) or name not in table
+    # A kernel's library does not load without the host code that its family shares.
+    for folder in {f"csrc/{VARIANTS[name].folder}" for name in table}:
+        assert {folder + path.name for path in sources.locate(folder).glob("*.cu")} <= {
+            *file["FILES"]
+        }
 
 
 def test_idle_cores_build_the_other_expected_kernels(monkeypatch, tmp_path):

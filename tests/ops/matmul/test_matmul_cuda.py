@@ -15,6 +15,7 @@ from pmpp.gemm import select
 from pmpp.gemm.packing import Scratch
 from pmpp.gemm.product import products
 from pmpp.gemm.sm80 import multistage
+from pmpp.ops.matmul import activated
 
 pytestmark = pytest.mark.gpu
 
@@ -145,7 +146,7 @@ def test_every_tiling_can_keep_the_activations_input(case):
         if isinstance(tiling, multistage.Tiling):
             continue
         planner = functools.partial(select.plan, tiling=tiling, keep_sums=True)
-        forced = planned_by(OPS["_matmul_activated"], planner)
+        forced = planned_by(activated.OP, planner)
         pair = forced(a, b, None, activation="gelu", backend="cuda")
         for actual, right in zip(pair, (sums, expected), strict=True):
             assert_same_bits(actual, right)

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "consumer.cuh"
+#include "launch.cuh"
 #include "producer.cuh"
 
 namespace pmpp::gemm::sm90_general {
@@ -40,8 +41,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
 }
 
 template <typename Shape>
-Step prepare(const Settings& settings) {
-  return prepare_launch(settings, kernel<Shape>, Shape::kUsesSetmaxnreg);
+Step prepare_shape(const Settings& settings) {
+  // setmaxnreg acts on whole warpgroups, so it needs a full one of producers.
+  return prepare(settings, kernel<Shape>, Shape::kUsesSetmaxnreg ? kWarpgroup : 64);
 }
 
 }  // namespace pmpp::gemm::sm90_general

@@ -3,7 +3,7 @@
 
 #include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
-#include "params.cuh"
+#include "launch.cuh"
 
 namespace pmpp::gemm::sm90_general {
 namespace {
@@ -48,15 +48,14 @@ Params read_params(const Settings& settings) {
 
 }  // namespace
 
-Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg) {
+Step prepare(const Settings& settings, void (*kernel)(Params), int producer_threads) {
   const Params planned = read_params(settings);
   const auto encoder = [&](const char* name) {
     return sm90::TensorMapEncoder(settings.integers(name));
   };
   const std::array encoders = {encoder("a_map"), encoder("b_map"), encoder("out_map")};
-  // setmaxnreg acts on whole warpgroups, so it needs a full one of producers.
   Launcher launch(kernel, settings.integer("blocks"),
-                  planned.consumers * kWarpgroup + (uses_setmaxnreg ? kWarpgroup : 64),
+                  planned.consumers * kWarpgroup + producer_threads,
                   settings.integer("shared_bytes"), planned.cluster_size);
   launch.limit_to_resident_clusters();
   return [=, kept = Unaligned(planned)](const Call& call) {

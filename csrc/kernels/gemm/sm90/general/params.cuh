@@ -93,7 +93,4 @@ struct Params {
   }
 };
 
-// The step that launches `kernel` on the buffers a, b, out, bias, residual and second output.
-Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg);
-
 }  // namespace pmpp::gemm::sm90_general

@@ -1,5 +1,5 @@
-// sm90_swap_ab: Hopper's matmul for aligned fp16 and bf16, also grouped and gated. It computes the
-// transpose of out = activation(a b + bias). The columns of b, the weights, take wgmma's M, which
+// sm90_swap_ab: Hopper's matmul for aligned fp16 and bf16, also grouped and gated. It computes out
+// = activation(a b + bias) as its transpose. The columns of b, the weights, take wgmma's M, which
 // is always 64. The rows of a, the tokens, take its N, which comes in steps of 8, so a tile fits
 // any number of them.
 //
@@ -11,6 +11,7 @@
 
 #include "../../../ptx/pdl.cuh"
 #include "consumer.cuh"
+#include "launch.cuh"
 #include "producer.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {

@@ -3,7 +3,7 @@
 
 #include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
-#include "params.cuh"
+#include "launch.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {
 namespace {

@@ -120,8 +120,4 @@ struct Params {
   }
 };
 
-// The buffers are the tokens, the weights, the second weights, out, the bias, the offsets, and the
-// two products that a gated call may keep.
-Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg);
-
 }  // namespace pmpp::gemm::sm90_swap_ab

@@ -1,0 +1,13 @@
+// The host side of sm90_swap_ab, which all variants share.
+#pragma once
+
+#include "../../../step.h"
+#include "params.cuh"
+
+namespace pmpp::gemm::sm90_swap_ab {
+
+// The buffers are the tokens, the weights, the second weights, out, the bias, the offsets, and the
+// two products that a gated call may keep.
+Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg);
+
+}  // namespace pmpp::gemm::sm90_swap_ab
