@@ -213,6 +213,9 @@ std::shared_ptr<const Table> table_in_use() {
 
 // The dispatcher replaces a kernel's state and its function one after the other, with no lock. A
 // plain function has no state, so a thread that calls in between still runs a whole kernel.
+//
+// `keys` cannot tell which key was called, since the compiler calls a kernel with higher keys set.
+template <bool kIsAutograd>
 void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const auto table = table_in_use();
   if (!table) return op.redispatchBoxed(keys, stack);
@@ -220,10 +223,9 @@ void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
       *std::find_if(table->begin(), table->end(), [&](const auto& each) { return each.op == op; });
 
   const size_t count = op.schema().arguments().size();
-  const bool is_autograd = keys.highestPriorityTypeId() == kDeviceAutogradKey;
   // Whether nothing, such as a tensor subclass, lies between autograd and the device.
   const bool is_plain =
-      !is_autograd || (keys & c10::after_autograd_keyset).highestPriorityTypeId() == kDeviceKey;
+      !kIsAutograd || (keys & c10::after_autograd_keyset).highestPriorityTypeId() == kDeviceKey;
   Tensor result =
       is_plain && !is_unrouted ? installed.route(torch::jit::last(*stack, count)) : Tensor();
   if (result.defined()) {
@@ -232,7 +234,7 @@ void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
     return;
   }
   try {
-    (is_autograd ? *installed.python_autograd : installed.python).callBoxed(op, keys, stack);
+    (kIsAutograd ? *installed.python_autograd : installed.python).callBoxed(op, keys, stack);
   } catch (const c10::Error& error) {
     // The mode has ended since this call began, and the Python kernel with it.
     if (error.msg().rfind("SafeKernelFunction has been invalidated", 0) != 0) throw;
@@ -264,11 +266,12 @@ void set_routes(bool enabled) noexcept {
   if (!enabled) return;
   library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   for (const Installed& each : *table) {
-    for (const c10::DispatchKey key : {kDeviceKey, kDeviceAutogradKey}) {
-      if (key == kDeviceAutogradKey && !each.python_autograd) continue;
-      library->impl(c10::toString(each.op.operator_name()).c_str(),
-                    torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<serve>()));
-    }
+    using torch::CppFunction;
+    const std::string name = c10::toString(each.op.operator_name());
+    library->impl(name.c_str(), kDeviceKey, CppFunction::makeFromBoxedFunction<serve<false>>());
+    if (!each.python_autograd) continue;
+    library->impl(name.c_str(), kDeviceAutogradKey,
+                  CppFunction::makeFromBoxedFunction<serve<true>>());
   }
 }
 

@@ -12,9 +12,12 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
+import pmpp
 from pmpp.catalog import OPS
 from pmpp.core import backends
 from pmpp.core.plan import Buffer, Plan, Step
+from pmpp.invariance import install as mode
+from pmpp.invariance import native, state
 from pmpp.registration import eager
 
 P = torch.ops.pmpp
@@ -292,3 +295,17 @@ def test_a_fault_in_a_planner_is_raised(monkeypatch):
     monkeypatch.setitem(vars(OPS["vadd"]), "cuda", lambda problem, card: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         P.vadd(torch.ones(6001), torch.ones(6001))
+
+
+def test_the_modes_routes_serve_real_tensors_and_not_the_compilers(monkeypatch):
+    monkeypatch.setattr(mode, "DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(native, "has_library", lambda device_type: True)
+    monkeypatch.setattr(state, "LISTENERS", [])
+    x, weight = torch.randn(3, 5), torch.randn(7, 5)
+    linear = torch.nn.functional.linear
+    with pmpp.batch_invariant():
+        linear(x, weight)
+        assert python_run_by(lambda: linear(x, weight)) == {"binding_checks.py"}
+        for dynamic in False, True:
+            compiled = torch.compile(linear, backend="eager", fullgraph=True, dynamic=dynamic)
+            assert compiled(x, weight).shape == (3, 7)
