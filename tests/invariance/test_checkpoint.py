@@ -1,5 +1,7 @@
 """A checkpointed region is recomputed in the mode that its forward ran in."""
 
+import time
+
 import pytest
 import torch
 from support import assert_same_bits
@@ -55,4 +57,21 @@ def test_the_mode_ends_with_a_backward_pass_that_fails(reentrant):
         y = checkpoint(region, x, use_reentrant=reentrant)
     with pytest.raises(KeyError) as kept:
         y.sum().backward()
+    assert kept.traceback and not pmpp.is_batch_invariant_enabled()
+
+
+def test_the_mode_ends_if_the_pass_fails_after_the_region(reentrant):
+    def fail(gradient):
+        raise KeyError
+
+    x = torch.ones(4, 4, device=DEVICE, requires_grad=True) * 2
+    x.register_hook(fail)
+    with pmpp.batch_invariant():
+        y = checkpoint(lambda x: x @ x, x, use_reentrant=reentrant)
+    with pytest.raises(KeyError) as kept:
+        y.sum().backward()
+    # A GPU's autograd thread lets go of the pass just after it has woken this one.
+    deadline = time.monotonic() + 10
+    while pmpp.is_batch_invariant_enabled() and time.monotonic() < deadline:
+        time.sleep(0.001)
     assert kept.traceback and not pmpp.is_batch_invariant_enabled()

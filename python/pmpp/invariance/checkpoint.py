@@ -24,17 +24,25 @@ class _Recomputation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         request = state.Request(self._enabled, is_block=True, is_local=not self._enabled)
-        end = functools.partial(state.withdraw, state.add(request))
-        if checkpoints.is_in_backward():
-            # The mode stays for the rest of the pass, so the region's gradients follow it too.
-            checkpoints.after_backward(end)
-            weakref.finalize(end, state.withdraw, request)  # A failed pass only drops `end`.
-            del end  # An exception's traceback would keep it.
-            return self._function(*args, **kwargs)
+        state.add(request)
+        # In a backward pass the mode stays to its end, so the region's gradients follow it too.
+        stays = checkpoints.is_in_backward()
         try:
             return self._function(*args, **kwargs)
+        except Exception as error:
+            stays = stays and isinstance(error, checkpoints.StopRecomputation)
+            raise
         finally:
-            end()
+            if stays:
+                _withdraw_after_backward(request)
+            else:
+                state.withdraw(request)
+
+
+def _withdraw_after_backward(request: state.Request) -> None:
+    end = functools.partial(state.withdraw, request)
+    checkpoints.after_backward(end)
+    weakref.finalize(end, state.withdraw, request)  # A pass that fails only drops `end`.
 
 
 def _remembering(name: str) -> property:

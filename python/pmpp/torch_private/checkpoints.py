@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
+from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame, _StopRecomputationError
+
+#: Raised inside a region once all that backward needs has been recomputed. It is no failure.
+StopRecomputation = _StopRecomputationError
 
 #: The classes whose objects stand for a checkpointed region, reentrant or not. Each is given the
 #: function that recomputes the region, under this name, at the time of the forward call.
