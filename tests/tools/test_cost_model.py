@@ -17,14 +17,16 @@ def fit(monkeypatch):
     return importlib.import_module("fit")
 
 
-def held_out_regrets(fit, costs):
-    timings = {shape: each for shape, each in fit.read().items() if shape.is_held_out}
+def held_out_regrets(fit, costs, card="h100"):
+    (path,) = (each for each in fit.PATHS if each.name.startswith(card))
+    timings = {shape: each for shape, each in fit.read(path).items() if shape.is_held_out}
     return [*fit.regrets(timings, costs).values()]
 
 
-def test_the_choice_is_near_the_best_recorded_time(fit):
-    regrets = held_out_regrets(fit, COSTS)
-    assert len(regrets) > 150
+@pytest.mark.parametrize(("card", "shapes"), [("h100", 150), ("h200", 100)])
+def test_the_choice_is_near_the_best_recorded_time(fit, card, shapes):
+    regrets = held_out_regrets(fit, COSTS, card)
+    assert len(regrets) > shapes
     assert statistics.geometric_mean(regrets) < MEAN_REGRET and max(regrets) < WORST_REGRET
 
 

@@ -8,7 +8,7 @@ It needs SciPy, and no GPU. Copy the constants into `gemm/sm90/swap_ab/cost.py`.
 import statistics
 
 import numpy as np
-from timings import Shape, Timings, read
+from timings import PATHS, Shape, Timings, read
 
 from pmpp.core.card import H100
 from pmpp.gemm.sm90.swap_ab import ranked
@@ -18,9 +18,9 @@ from pmpp.gemm.sm90.swap_ab.work import Work
 
 #: The fit treats the choice as random: a tiling is 1/e as likely for each such share by which its
 #: modelled time is longer. That makes the regret a smooth function of the constants.
-TEMPERATURE = 0.02
+TEMPERATURE = 0.01
 #: The weight of the model's squared errors, which keep the constants near their physical values.
-ERROR_WEIGHT = 0.1
+ERROR_WEIGHT = 0.02
 
 
 def loads(shape: Shape, tilings: list[Tiling]) -> np.ndarray:
@@ -45,14 +45,14 @@ def modelled(table: np.ndarray, costs: Resources) -> np.ndarray:
     return nanoseconds(Load(Resources(*table[: len(costs)]), *table[len(costs) :]), costs)
 
 
-def fit(timings: Timings) -> Resources:
-    """The constants with the least expected regret."""
+def fit(cards: list[Timings]) -> Resources:
+    """The constants with the least expected regret, on the shapes that are not held out."""
     from scipy.optimize import minimize
 
-    timings = offered(timings)
-    table = np.concatenate([loads(shape, [*each]) for shape, each in timings.items()], axis=1)
-    measured = np.log([time for each in timings.values() for time in each.values()])
-    counts = np.array([len(each) for each in timings.values()])
+    rows = [row for card in cards for row in offered(card).items() if not row[0].is_held_out]
+    table = np.concatenate([loads(shape, [*each]) for shape, each in rows], axis=1)
+    measured = np.log([time for _, each in rows for time in each.values()])
+    counts = np.array([len(each) for _, each in rows])
     starts = counts.cumsum() - counts
 
     def over_least(values: np.ndarray) -> np.ndarray:
@@ -81,16 +81,13 @@ def regrets(timings: Timings, costs: Resources) -> dict[Shape, float]:
 
 
 def main() -> None:
-    timings = read()
-    costs = fit({shape: each for shape, each in timings.items() if not shape.is_held_out})
+    cards = [*map(read, PATHS)]
+    costs = fit(cards)
     print(costs)
-    found = regrets(timings, costs)
-    for title, held_out in ("fitted", False), ("held out", True):
-        values = [value for shape, value in found.items() if shape.is_held_out == held_out]
-        mean = statistics.geometric_mean(values)
-        print(
-            f"{len(values)} shapes {title}: {mean:.3f} of the best time, at worst {max(values):.2f}"
-        )
+    for path, timings in zip(PATHS, cards, strict=True):
+        found = [value for shape, value in regrets(timings, costs).items() if shape.is_held_out]
+        mean = statistics.geometric_mean(found)
+        print(f"{path.name}, held out: {mean:.3f} of the best time, at worst {max(found):.2f}")
 
 
 if __name__ == "__main__":

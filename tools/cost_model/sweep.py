@@ -1,8 +1,8 @@
 """Times tilings of sm90_swap_ab on many shapes, and records them for the fit.
 
-    python tools/cost_model/sweep.py [FILE]
+    python tools/cost_model/sweep.py tools/cost_model/h100.csv.gz
 
-It needs an H100 and about three minutes. As in the benchmark's model timer, a torch kernel writes
+It needs an H100 or H200 and about three minutes. As in the benchmark's model timer, a torch kernel writes
 the input before each product of a replayed graph, and the weights never come from L2.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from shapes import shapes
-from timings import PATH, Shape, write
+from timings import Shape, write
 
 from pmpp.core.card import H100, Card
 from pmpp.core.op import Op, Result
@@ -144,7 +144,7 @@ class Timer:
         return {x: round((time - alone) / calls) for x, time in zip(tilings, times, strict=True)}
 
 
-def main(path: Path = PATH) -> None:
+def main(path: Path) -> None:
     torch.manual_seed(0)
     random.seed(0)
     timer, timings = Timer(), {}

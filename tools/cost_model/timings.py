@@ -13,7 +13,8 @@ from pmpp.gemm.product import Product
 from pmpp.gemm.sm90.swap_ab.tiling import Tiling
 from pmpp.problems import grouped
 
-PATH = Path(__file__).with_name("timings.csv.gz")
+#: A file for each card. Both have the same SMs and L2, so one model serves them.
+PATHS = sorted(Path(__file__).parent.glob("*.csv.gz"))
 
 
 class Shape(NamedTuple):
@@ -57,7 +58,7 @@ class Shape(NamedTuple):
 Timings = dict[Shape, dict[Tiling, int]]
 
 
-def read(path: Path = PATH) -> Timings:
+def read(path: Path) -> Timings:
     timings: Timings = {}
     with gzip.open(path, "rt") as file:
         for row in csv.DictReader(file):
@@ -66,7 +67,7 @@ def read(path: Path = PATH) -> Timings:
     return timings
 
 
-def write(timings: Timings, path: Path = PATH) -> None:
+def write(timings: Timings, path: Path) -> None:
     with gzip.open(path, "wt", newline="") as file:
         rows = csv.writer(file)
         rows.writerow([*Shape._fields, *Tiling._fields, "nanoseconds"])

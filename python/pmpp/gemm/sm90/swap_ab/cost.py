@@ -45,22 +45,22 @@ class Resources(NamedTuple):
     dram_bytes: Any
 
 
-#: Nanoseconds for one of each.
+#: Nanoseconds for one of each. They are fitted to rank tilings well, and not to predict times.
 COSTS = Resources(
-    mma=1.08,
-    smem_rows=0.566,
-    barriers=81.9,
-    loaded_rows=1.09,
-    unaligned_rows=4.11,
-    l2_rows=0.00426,
-    latencies=1170.0,
-    epilogues=341.0,
-    accumulators=0.0869,
-    stores=0.116,
-    launches=1380.0,
-    ctas=1.25,
-    clustered=1150.0,
-    dram_bytes=0.00024,
+    mma=0.97,
+    smem_rows=0.539,
+    barriers=62.5,
+    loaded_rows=0.907,
+    unaligned_rows=5.53,
+    l2_rows=0.00454,
+    latencies=979.0,
+    epilogues=394.0,
+    accumulators=0.113,
+    stores=0.0707,
+    launches=1530.0,
+    ctas=3.8,
+    clustered=1560.0,
+    dram_bytes=0.000165,
 )
 
 
