@@ -31,5 +31,6 @@ def test_the_choice_is_near_the_best_recorded_time(fit, card, shapes):
 
 
 def test_a_model_without_memory_traffic_fails_that_check(fit):
-    blind = COSTS._replace(loaded_rows=0, unaligned_rows=0, l2_rows=0, latencies=0, dram_bytes=0)
+    traffic = "smem_rows", "loaded_rows", "unaligned_rows", "l2_rows", "latencies", "dram_bytes"
+    blind = COSTS._replace(**dict.fromkeys(traffic, 0))
     assert statistics.geometric_mean(held_out_regrets(fit, blind)) > MEAN_REGRET
