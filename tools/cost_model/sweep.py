@@ -2,8 +2,8 @@
 
     python tools/cost_model/sweep.py tools/cost_model/h100.csv.gz
 
-It needs an H100 or H200 and about three minutes. As in the benchmark's model timer, a torch kernel writes
-the input before each product of a replayed graph, and the weights never come from L2.
+It needs an H100 or H200 and about three minutes. As in the benchmark's model timer, a torch
+kernel writes the input before each product of a replayed graph, and no weight comes from L2.
 """
 
 import random
