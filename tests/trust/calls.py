@@ -22,7 +22,7 @@ def cuda_plan(case, problem=None):
         problem = problem or case.problem()
         if case.forced is None:
             return OPS[case.op].cuda(problem, case.card)
-        return select.plan(problem, case.card, case.forced, keep_sums=case.op != "matmul")
+        return select.plan(problem, case.card, case.forced, stores_aux=case.op != "matmul")
 
 
 def call(case, tensors, out):

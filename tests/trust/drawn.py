@@ -71,8 +71,8 @@ def _with_tilings(case):
         return
     with calls.precision_of(case):
         product, *others = products(case.problem())
-    product, rng = product._replace(keeps_sums=case.op != "matmul"), random.Random(case.seed)
-    if others or product.k == 0 or (product.keeps_sums and case.card.arch != 90):
+    product, rng = product._replace(stores_aux=case.op != "matmul"), random.Random(case.seed)
+    if others or product.k == 0 or (product.stores_aux and case.card.arch != 90):
         return
     for family, accepts in select.RULES:
         if family not in (general.FAMILY, multistage.FAMILY) and accepts(product, case.card):

@@ -46,7 +46,7 @@ def prepare(problem: GroupedProblem, card: Card) -> Callable[..., None]:
         product((a, b), out, bias, None, offsets)
 
     def gated(out: Any, a: Any, gate: Any, up: Any, offsets: Any, **_: object) -> None:
-        out, *kept = out if problem.keeps_sums else (out,)
+        out, *kept = out if problem.stores_aux else (out,)
         product((a, gate, up), out, None, None, offsets, *kept)
 
     return gated if problem.up else grouped

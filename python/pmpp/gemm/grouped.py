@@ -11,5 +11,5 @@ def product_of(problem: GroupedProblem, index: tuple[int, ...] = ()) -> Product:
         b=view_at(problem.b_name, problem.b, *place).transposed(),
         up=view_at("up", problem.up, *place).transposed() if problem.up else None,
         offsets_stride=None if problem.offsets_stride is None else 4 * problem.offsets_stride,
-        keeps_sums=problem.keeps_sums,
+        stores_aux=problem.stores_aux,
     )

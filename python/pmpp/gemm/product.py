@@ -103,7 +103,7 @@ class Product(NamedTuple):
     activation: str | None = None
     #: Whether the activation's input is written too, for backward. Only Hopper's kernels and the
     #: grouped one can do that.
-    keeps_sums: bool = False
+    stores_aux: bool = False
     #: For a gated product, the weights whose product multiplies the activated one.
     up: View | None = None
     #: For a grouped product, the bytes between offsets. The inner batch index then counts groups.

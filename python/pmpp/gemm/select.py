@@ -25,7 +25,7 @@ from pmpp.problems.matmul import MatmulProblem
 def _has_small_result(product: Product, card: Card) -> bool:
     """Dots, long thin sums and batches of tiny matrices, which would leave a large tile empty."""
     side = max(product.m, product.n)
-    if side > 32 or product.keeps_sums or product.tf32:
+    if side > 32 or product.stores_aux or product.tf32:
         return False
     # A warp sums a chunk of K alone, so it takes short chunks, or enough of them to fill the card.
     is_busy = product.batch_size * ceil_div(product.k, product.chunk) >= card.num_sms
@@ -38,7 +38,7 @@ def _has_small_result(product: Product, card: Card) -> bool:
 
 def _has_small_k(product: Product, card: Card) -> bool:
     """With K up to 32 there is nothing to pipeline. Only large aligned tiles gain from TMA."""
-    if product.k > small_k.MAX_K or product.keeps_sums:
+    if product.k > small_k.MAX_K or product.stores_aux:
         return False
     return min(product.m, product.n) <= 32 or needs_packing(product, card)
 
@@ -123,17 +123,17 @@ def family_for(product: Product, card: Card, tiling: object = None) -> Family[An
 
 
 def plan(
-    problem: MatmulProblem, card: Card, tiling: object = None, *, keep_sums: bool = False
+    problem: MatmulProblem, card: Card, tiling: object = None, *, stores_aux: bool = False
 ) -> Plan:
     """The launches for a matmul, with `tiling` in place of the planner's own choice if given.
 
-    `keep_sums` also writes the activation's input, for 16-bit operands on Hopper.
+    `stores_aux` also writes the activation's input, for 16-bit operands on Hopper.
     """
     steps: list[Step] = []
     scratch_bytes = 0
     for product in products(problem):
         # Each product is done before the next begins, so they use the same memory.
-        scratch, product = Scratch(), product._replace(keeps_sums=True) if keep_sums else product
+        scratch, product = Scratch(), product._replace(stores_aux=True) if stores_aux else product
         if product.k == 0:
             steps.append(epilogue_only(product))
         else:

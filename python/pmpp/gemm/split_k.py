@@ -58,7 +58,7 @@ def partials(product: Product, slices: int, scratch: Scratch) -> Product:
         bias=None,
         residual=None,
         activation=None,
-        keeps_sums=False,
+        stores_aux=False,
     )
 
 
@@ -89,7 +89,7 @@ def _reduce_step(product: Product, source: View, count: int, subtree: int) -> St
         "groups": 1 << (ceil_div(subtree, RADIX) - 1).bit_length(),
         "second": 0,
     }
-    if product.keeps_sums:
+    if product.stores_aux:
         settings.update(activation=0, second=ACTIVATIONS.index(product.activation))
         buffers.append(Buffer("second", product.out.buffer.offset))
     return Step(f"gemm_reduce_{str(product.dtype).removeprefix('torch.')}", buffers, settings)

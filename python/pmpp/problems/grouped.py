@@ -28,7 +28,7 @@ class GroupedProblem(MatmulProblem):
     #: In elements; None without offsets.
     offsets_stride: int | None
     #: Whether `a @ b` and `a @ up` are results too, "second" and "third", laid out as `out` is.
-    keeps_sums: bool = False
+    stores_aux: bool = False
 
     @property
     def is_grouped(self) -> bool:

@@ -21,9 +21,9 @@ SMOOTH = ["gelu", "gelu_tanh", "silu"]
 @pytest.fixture
 def calls(monkeypatch):
     """Takes CPU tensors the same way, and lists the calls that went there."""
-    seen, can_keep = [], rules._can_keep_sums
+    seen, can_keep = [], rules._can_store_aux
     monkeypatch.setattr(rules, "_has_two_results", lambda call: True)
-    monkeypatch.setattr(rules, "_can_keep_sums", lambda c: can_keep(c) and not seen.append(c))
+    monkeypatch.setattr(rules, "_can_store_aux", lambda c: can_keep(c) and not seen.append(c))
     return seen
 
 

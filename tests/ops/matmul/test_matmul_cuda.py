@@ -22,10 +22,10 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = {HALF: 4e-4, BFLOAT: 3e-3, FLOAT: 3e-7}
 
 
-def tilings_for(problem, keeps_sums=False):
+def tilings_for(problem, stores_aux=False):
     """The candidates of every family that accepts the problem."""
     card, found = card_of(torch.device("cuda", 0)), []
-    product = next(products(problem))._replace(keeps_sums=keeps_sums)
+    product = next(products(problem))._replace(stores_aux=stores_aux)
     for family in dict.fromkeys(each for each, accepts in select.RULES if accepts(product, card)):
         arranged, _ = family.arrange(product, card, Scratch())
         found += family.candidates(arranged.representative(), card)
@@ -142,10 +142,10 @@ def test_every_tiling_can_keep_the_activations_input(case):
     a, b = operand(batch, m, k, dtype, layouts[0]), operand(batch, k, n, dtype, layouts[1])
     sums = pmpp.matmul(a, b, backend="cuda")
     expected = pmpp.matmul(a[..., :0], b[..., :0, :], sums, activation="gelu", backend="cuda")
-    for tiling in tilings_for(problem_of(a, b), keeps_sums=True):
+    for tiling in tilings_for(problem_of(a, b), stores_aux=True):
         if isinstance(tiling, multistage.Tiling):
             continue
-        planner = functools.partial(select.plan, tiling=tiling, keep_sums=True)
+        planner = functools.partial(select.plan, tiling=tiling, stores_aux=True)
         forced = planned_by(activated.OP, planner)
         pair = forced(a, b, None, activation="gelu", backend="cuda")
         for actual, right in zip(pair, (sums, expected), strict=True):

@@ -23,7 +23,7 @@ struct Params {
   Operand a, weights[2];  // b or the gate, and up
   SplitK split_k;
   int chunk;
-  bool gated, keeps_sums;
+  bool gated, stores_aux;
   Divides divides;
   Groups groups;
   TileScheduler scheduler;  // with divided rows, the most tiles that any offsets could give
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(Shape::kThreads) kernel(const __grid_constant_
   for (int weight = 0;; ++weight) {
     multiply_chunks<Shape>(acc, params, params.weights[weight], tile, k, end);
     if (!params.gated) break;
-    if (kIsSmall<Shape> && params.keeps_sums) {
+    if (kIsSmall<Shape> && params.stores_aux) {
       DirectEpilogue plain = epilogue;
       plain.out.data = params.kept[weight];
       Shape::finish(acc, plain, tile);
@@ -133,7 +133,7 @@ Step prepare(const Settings& settings) {
                        SplitK(settings),
                        get("chunk"),
                        get("gated") != 0,
-                       get("keeps_sums") != 0,
+                       get("stores_aux") != 0,
                        static_cast<Divides>(get("divides")),
                        {nullptr, settings.integer("offsets_stride"), get("groups"), get("limit")},
                        TileScheduler(settings),

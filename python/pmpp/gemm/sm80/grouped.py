@@ -39,7 +39,7 @@ def plan_over_k(problem: GroupedProblem, card: Card, side: int | None = None) ->
 def _side(problem: GroupedProblem, card: Card, rows: int, row_tiles: float) -> int:
     """The tile's side: 128 if such tiles fill the card and a group has over 64 `rows`, else 64."""
     is_able = (
-        problem.a.dtype.itemsize == 2 and problem.k <= problem.chunk and not problem.keeps_sums
+        problem.a.dtype.itemsize == 2 and problem.k <= problem.chunk and not problem.stores_aux
     )
     tiles = row_tiles * ceil_div(size_class(problem.n), 128)
     return 128 if is_able and rows > 64 and tiles >= card.num_sms else 64

@@ -90,14 +90,14 @@ def launch(
         "slices": slices,
         "chunk": product.chunk * units,
         "gated": product.up is not None,
-        "keeps_sums": product.keeps_sums,
+        "stores_aux": product.stores_aux,
         "divides": divides,
         "offsets_stride": (product.offsets_stride or 0) // 4,
         "groups": groups,
         "limit": product.k if divides is Divides.K else product.m,
     }
     buffers = [*(view.buffer for view in views), Buffer("offsets") if divides else out]
-    buffers += [out._replace(name=x) if product.keeps_sums else out for x in RESULTS[1:3]]
+    buffers += [out._replace(name=x) if product.stores_aux else out for x in RESULTS[1:3]]
     kernel = f"gemm_sm80_multistage_{product.format}_{side}"
     return Step(kernel, [*buffers, *product.epilogue_buffers()], settings)
 

@@ -95,7 +95,7 @@ WITH_SUMS = replace(
     check=lambda *tensors, **options: (check(*tensors, **options),) * 3,
     formula=_formula_with_sums,
     describe=lambda out, *tensors, **options: replace(
-        describe(out[0], *tensors, **options), keeps_sums=True
+        describe(out[0], *tensors, **options), stores_aux=True
     ),
     rules=rules.RULES_WITH_SUMS,
 )

@@ -16,7 +16,7 @@ from pmpp.ops.matmul.function import matmul
 from pmpp.torch_private.tensors import is_differentiated
 
 
-def _keep_sums(call: Call) -> torch.Tensor | None:
+def _with_aux(call: Call) -> torch.Tensor | None:
     """The result comes from the unrounded accumulators here too, so its bits do not change."""
     if not any(is_differentiated(tensor) for _, tensor in call.present()):
         return None
@@ -73,5 +73,5 @@ def _flops(call: Call, result: Result) -> int:
     return 2 * matmul_rules.flops(call, result)
 
 
-RULES = Rules(unfuse=_keep_sums, autocast=lambda name, dtype: True, flops=_flops)
+RULES = Rules(unfuse=_with_aux, autocast=lambda name, dtype: True, flops=_flops)
 RULES_WITH_SUMS = Rules(_save, _backward, flops=_flops)

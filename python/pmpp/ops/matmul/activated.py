@@ -43,7 +43,7 @@ def _describe(out: _Pair, *tensors: Any, activation: str) -> Any:
 def _plan(problem: MatmulProblem, card: Card) -> Plan:
     if card.arch != 90 or problem.k == 0:
         raise Unsupported("only Hopper's product kernel writes two results")
-    return select.plan(problem, card, keep_sums=True)
+    return select.plan(problem, card, stores_aux=True)
 
 
 def _prepare(problem: MatmulProblem, card: Card) -> Kernel:

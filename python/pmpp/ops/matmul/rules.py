@@ -33,7 +33,7 @@ def _unfuse(call: Call) -> torch.Tensor | None:
     if not (needs_input or sharding.splits_k(a, b)):
         return None
     dtype = call.check().dtype
-    if needs_input and _can_keep_sums(call):
+    if needs_input and _can_store_aux(call):
         both = torch.ops.pmpp._matmul_activated.default
         result = both(a, b, bias, activation=activation, backend=call.backend)[1]
     else:
@@ -41,7 +41,7 @@ def _unfuse(call: Call) -> torch.Tensor | None:
     return result if residual is None else (result + residual).to(dtype)
 
 
-def _can_keep_sums(call: Call) -> bool:
+def _can_store_aux(call: Call) -> bool:
     """Whether `activated.py` can serve. The number of rows has no say, so a row keeps its bits."""
     tensors = dict(call.present())
     return (

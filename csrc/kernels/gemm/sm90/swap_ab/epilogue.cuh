@@ -86,7 +86,7 @@ class Epilogue {
       do {
         Subtile values;
         const int done = subtile * kSubtileTokens;
-        if (Shape::kAtoms == 2 && params_.keeps_sums) store_products(acc, subtile, to);
+        if (Shape::kAtoms == 2 && params_.stores_aux) store_products(acc, subtile, to);
         read_subtile(acc, atom * kSubtiles + subtile,
                      [&](int i, float value) { values[i] = value; });
         if (params_.bias.data) add_bias(values, atom);
@@ -114,7 +114,7 @@ class Epilogue {
       for (int i = threadIdx.x; i < params_.n / 8; i += params_.consumers * kWarpgroup) {
         char* const to = params_.out.data + row * params_.out.row + i * sizeof(uint4);
         ptx::store_global(to, {});
-        if (!params_.keeps_sums) continue;
+        if (!params_.stores_aux) continue;
         for (const int64_t distance : params_.out.kept) ptx::store_global(to + distance, {});
       }
     }

@@ -27,7 +27,7 @@ Params read_params(const Settings& settings) {
   PMPP_READ(ping_pong), PMPP_READ(gated), PMPP_READ(consumer_bytes), PMPP_READ(tokens_offset);
   PMPP_READ(last_row), PMPP_READ(last_column), PMPP_READ(is_swiglu);
   PMPP_READ(groups), PMPP_READ(table_offset), PMPP_READ(offsets_stride);
-  PMPP_READ(pipeline_offset), PMPP_READ(atom_weights), PMPP_READ(keeps_sums);
+  PMPP_READ(pipeline_offset), PMPP_READ(atom_weights), PMPP_READ(stores_aux);
   PMPP_READ(stage_k_blocks), PMPP_READ(k_blocks), PMPP_READ(slice_k_blocks);
   PMPP_READ(chunk_k_blocks), PMPP_READ(atom_bytes), PMPP_READ(tokens_panel_bytes);
   PMPP_READ(weights_k_block_bytes), PMPP_READ(tokens_k_block_bytes);

@@ -97,7 +97,7 @@ struct Params {
   int atom_weights;    // weights in an atom
   int width;           // tokens that a dense product's tiles multiply
   int gated;           // each consumer's second atom comes from the third map
-  int keeps_sums;      // both products of a gated call are stored too
+  int stores_aux;      // both products of a gated call are stored too
   int chunk_k_blocks;  // k_blocks in a chunk, which is accumulated from zero
   // How the tensor cores find their operands in a stage, which begins with the weights.
   Transposed transposed;

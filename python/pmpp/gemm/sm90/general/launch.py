@@ -99,7 +99,7 @@ def _step(product: Product, tiling: Tiling, card: Card, slice_k: int, slices: in
         "second": 0,
     }
     buffers = [product.a.buffer, product.b.buffer, *product.epilogue_buffers()]
-    if product.keeps_sums:
+    if product.stores_aux:
         settings.update(activation=0, second=ACTIVATIONS.index(product.activation))
         buffers.append(Buffer("second", product.out.buffer.offset))
     kernel = f"gemm_sm90_general_{product.format}_{tiling.rows}x{tiling.width}x{stage_k}"

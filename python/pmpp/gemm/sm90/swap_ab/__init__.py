@@ -23,12 +23,12 @@ def supports(product: Product, card: Card) -> bool:
     """Whether the kernel can compute `product` from its operands where they lie."""
     if card.arch != 90 or product.a.itemsize != 2 or product.residual:
         return False
-    if (product.bias and product.bias.row) or (product.keeps_sums and not product.up):
+    if (product.bias and product.bias.row) or (product.stores_aux and not product.up):
         return False
     work = Work(product)
     return (
         product.groups <= MAX_GROUPS
-        and (work.writes_vectors or not (product.groups or product.keeps_sums))
+        and (work.writes_vectors or not (product.groups or product.stores_aux))
         and (product.a.has_aligned_rows(product.k) or work.has_transposed_tokens)
         and not needs_packing(product, card)
         and (not product.up or product.up[1:] == product.b[1:])

@@ -90,7 +90,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         "atom_weights": tiling.atom_rows,
         "gated": product.up is not None,
         "is_swiglu": work.is_swiglu,
-        "keeps_sums": product.keeps_sums,
+        "stores_aux": product.stores_aux,
         "chunk_k_blocks": product.chunk // K_BLOCK,
         **_stage_layout(work, tiling),
         "activation": ACTIVATIONS.index(product.activation),
@@ -110,7 +110,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
     buffers = [view.buffer for view in (product.a, product.b, product.up or out, out, bias or out)]
     buffers.append(Buffer("offsets") if groups else out.buffer)
     buffers += [
-        Buffer(name, out.buffer.offset) if product.keeps_sums else out.buffer
+        Buffer(name, out.buffer.offset) if product.stores_aux else out.buffer
         for name in RESULTS[1:3]
     ]
     shape = "1x128_reducing" if tiling.reduces_in_cta else ("1x256", "2x192")[tiling.atoms - 1]

@@ -44,7 +44,7 @@ class Work:
     def is_swiglu(self) -> bool:
         """Whether it is gated as in nearly all models, for which the epilogue has a short path."""
         product = self.product
-        is_bare = not (product.bias or product.keeps_sums) and self.writes_vectors
+        is_bare = not (product.bias or product.stores_aux) and self.writes_vectors
         return product.up is not None and product.activation == "silu" and is_bare
 
     @property
