@@ -32,11 +32,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def op_infos():
     # The samples' module imports this package for a base class that they do not use.
     sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase))
-    with warnings.catch_warnings():
+    # The import would forbid the rest of the process to set `torch.backends` flags.
+    with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
-    # That import forbids the rest of the process to set `torch.backends` flags.
-    setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)
     return {info.full_name: info for info in op_db}
 
 
