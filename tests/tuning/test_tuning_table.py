@@ -49,6 +49,13 @@ def test_a_version_1_table_still_serves_its_calls(table):
     assert table.read(VADD)["dense 16-bit <=1MiB"] is None
 
 
+def test_a_version_1_table_is_written_back_as_it_was(table):
+    shutil.copy(VERSION_1, table.path)
+    for op in TUNED.values():
+        table.add(op, *table.read(op).popitem())
+    assert json.loads(table.path.read_bytes()) == json.loads(VERSION_1.read_bytes())
+
+
 def test_entries_are_added_and_replaced(table):
     table.add(VADD, "one", CONFIG)
     table.add(VADD, "two", CONFIG)

@@ -16,7 +16,7 @@ _CONFIGS = (
     Config(128, 128, 64, warps=8, stages=5),
     Config(64, 128, 128, warps=4, stages=4),
     Config(64, 64, 128, warps=4, stages=5),
-    Config(16, 64, 128, warps=4, stages=5, residents=2),
+    Config(16, 64, 128, warps=4, stages=5, ctas_per_sm=2),
 )
 #: Here `block_n` is shared by the two weights. With two dots, overlapping would make ptxas wait
 #: for each wgmma before it issues the next.
@@ -24,7 +24,7 @@ _GATED_CONFIGS = tuple(
     replace(each, overlap=False)
     for each in (
         _CONFIGS[0],
-        Config(128, 128, 64, warps=4, stages=3, residents=2, store_n=64),
+        Config(128, 128, 64, warps=4, stages=3, ctas_per_sm=2, store_n=64),
         *_CONFIGS[2:],
     )
 )
@@ -56,7 +56,7 @@ def choose(problem: GroupedProblem, card: Card, vectorized: bool) -> Config:
         area, edge = config.block_m * config.block_n, config.block_m + config.block_n
         overhead = TILE_COST if problem.up is None else _GATED_TILE_COST
         return (
-            waves * max(area, LOAD_COST * edge) * (problem.k + overhead * (config.residents == 1))
+            waves * max(area, LOAD_COST * edge) * (problem.k + overhead * (config.ctas_per_sm == 1))
         )
 
     return min(_candidates(problem, card, vectorized), key=time)

@@ -24,8 +24,8 @@ class Config:
     block_k: int
     warps: int
     stages: int
-    #: CTAs per SM in the persistent grid.
-    residents: int = 1
+    #: The size of the persistent grid.
+    ctas_per_sm: int = 1
     #: Columns that the epilogue handles at a time: fewer need less shared memory but more waits.
     store_n: int = 128
     #: The rows of tiles in a raster group, which keeps the operands of one wave in L2.
@@ -61,7 +61,7 @@ _CONFIGS = {
         Config(128, 256, 32, warps=8, stages=4),
         Config(64, 64, 64, warps=4, stages=4),
     ),
-    "fma": (Config(64, 64, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),),
+    "fma": (Config(64, 64, 16, warps=4, stages=2, ctas_per_sm=4, overlap=False, tma=False),),
 }
 #: For the bf16x3 split of fp32, by `bf16x3_block_k`.
 _BF16X3_CONFIGS = {
@@ -71,7 +71,7 @@ _BF16X3_CONFIGS = {
     ),
     32: (
         Config(128, 128, 32, warps=8, stages=4, overlap=False),
-        Config(64, 64, 32, warps=4, stages=3, residents=2, overlap=False),
+        Config(64, 64, 32, warps=4, stages=3, ctas_per_sm=2, overlap=False),
     ),
 }
 #: Bytes of shared memory per operand element.
@@ -173,7 +173,7 @@ def fit_to_card(
             if area > _SCALAR_MAX_AREA:
                 continue
             block_k = min(config.block_k, _SCALAR_BLOCK_K)
-            config = replace(config, block_k=block_k, residents=_SCALAR_CTAS_PER_SM)
+            config = replace(config, block_k=block_k, ctas_per_sm=_SCALAR_CTAS_PER_SM)
         if card.arch // 10 != 9:
             if area > _PORTABLE_MAX_AREA:
                 continue

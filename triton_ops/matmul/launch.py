@@ -191,7 +191,7 @@ def prepare_product(
     kernel = Launch(
         matmul_kernel,
         # Groups along K differ in length, so a program for each tile balances them best.
-        num_tiles if grouped == "k" else min(num_tiles, card.num_sms * config.residents),
+        num_tiles if grouped == "k" else min(num_tiles, card.num_sms * config.ctas_per_sm),
         card,
         loaded(inputs[0], block_m, block_k),
         loaded(inputs[1], block_k, block_n),

@@ -21,7 +21,7 @@ VALUES = {
     "block_k": (16, 32, 64, 128, 256),
     "warps": (4, 8),
     "stages": (2, 3, 4, 5, 6),
-    "residents": (1, 2, 4),
+    "ctas_per_sm": (1, 2, 4),
     "store_n": (32, 64, 128),
     "group_m": (4, 8, 16),
     "overlap": (False, True),
@@ -34,15 +34,15 @@ VALUES = {
 _MORE_TILES = {
     "half": (
         Config(256, 128, 64, warps=8, stages=4),
-        Config(128, 128, 32, warps=4, stages=4, residents=2, store_n=64, overlap=False),
+        Config(128, 128, 32, warps=4, stages=4, ctas_per_sm=2, store_n=64, overlap=False),
         Config(128, 64, 64, warps=4, stages=5),
         Config(32, 64, 128, warps=4, stages=5, overlap=False),
     ),
     "tf32": (Config(128, 128, 32, warps=8, stages=4), Config(128, 64, 32, warps=4, stages=4)),
     "bf16x3": (),
     "fma": (
-        Config(64, 32, 16, warps=4, stages=2, residents=4, overlap=False, tma=False),
-        Config(64, 64, 16, warps=8, stages=2, residents=4, overlap=False, tma=False),
+        Config(64, 32, 16, warps=4, stages=2, ctas_per_sm=4, overlap=False, tma=False),
+        Config(64, 64, 16, warps=8, stages=2, ctas_per_sm=4, overlap=False, tma=False),
     ),
 }
 #: A tile that the cost model puts this far behind the default is not worth compiling.
@@ -124,7 +124,7 @@ def details(problem: MatmulProblem, card: Card, config: Config) -> Iterator[Conf
     if uses_tma:
         yield replace(config, overlap=not config.overlap)
     if tile_count(problem, config) > card.num_sms:
-        yield from varied(config, residents=VALUES["residents"], group_m=VALUES["group_m"])
+        yield from varied(config, ctas_per_sm=VALUES["ctas_per_sm"], group_m=VALUES["group_m"])
 
 
 def _tiles(problem: MatmulProblem, card: Card, vectorized: bool) -> list[Config]:

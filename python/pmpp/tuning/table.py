@@ -17,6 +17,8 @@ from pmpp.native import build
 from pmpp.tuning.space import space_of
 
 FORMAT = 1
+#: The fields of a config that the file stores under another name.
+_STORED_AS = {"ctas_per_sm": "residents"}
 
 #: One op's configs, by bucket. None means that nothing beat the default.
 Entries = dict[str, Config]
@@ -81,9 +83,7 @@ class Table:
                     sections = self.sections()
                     entries = _entries(op, sections.get(op.name, {}))
                 entries[bucket] = config
-                sections[op.name] = {
-                    key: each and asdict(each) for key, each in sorted(entries.items())
-                }
+                sections[op.name] = {key: _stored(each) for key, each in sorted(entries.items())}
                 files.write_whole(self.path, self._text(sections).encode())
         except OSError as error:
             raise Unusable(_unwritable(error.strerror)) from error
@@ -117,17 +117,23 @@ def _entries(op: Op, section: dict[str, object]) -> Entries:
     return {key: _config(op, each, f"{op.name} {_shown(key)}") for key, each in section.items()}
 
 
+def _stored(config: Config) -> dict[str, object] | None:
+    return config and {_STORED_AS.get(name, name): x for name, x in asdict(config).items()}
+
+
 def _config(op: Op, fields: object, where: str) -> Config:
     if fields is None:
         return None
     space, fields = space_of(op), _object(fields, where)
-    _require_fields(fields, set(space.VALUES), where)
-    for name, value in fields.items():
+    names = {_STORED_AS.get(name, name): name for name in space.VALUES}
+    _require_fields(fields, set(names), where)
+    for key, value in fields.items():
+        values = space.VALUES[names[key]]
         # The type is compared too, since 1 == 1.0 == True.
-        if not any(type(value) is type(each) and value == each for each in space.VALUES[name]):
-            allowed = json.dumps(space.VALUES[name])
-            raise Damaged(f"{where} has {name} {_shown(value)}, which is not one of {allowed}")
-    return space.Config(**fields)
+        if not any(type(value) is type(each) and value == each for each in values):
+            allowed = json.dumps(values)
+            raise Damaged(f"{where} has {key} {_shown(value)}, which is not one of {allowed}")
+    return space.Config(**{names[key]: value for key, value in fields.items()})
 
 
 def _object(value: object, where: str) -> dict[str, object]:
