@@ -1,4 +1,4 @@
-"""What the ops' search spaces share. `pmpp.tuning.space` says what a space is."""
+"""What the ops' search spaces share. `Space` in `pmpp.core.triton` is their interface."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

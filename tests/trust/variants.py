@@ -45,11 +45,12 @@ def cases(card):
 
 def triton_config(case):
     """The config that a Triton case runs."""
-    from pmpp.triton_ops import grayscale, vadd
+    from pmpp.triton_ops.grayscale import configs as grayscale
+    from pmpp.triton_ops.vadd import configs as vadd
 
     if case.forced:
         return case.forced
-    return {"vadd": vadd, "grayscale": grayscale}[case.op].configs.choose(case.problem(), case.card)
+    return {"vadd": vadd, "grayscale": grayscale}[case.op].choose(case.problem(), case.card)
 
 
 def instances(case):

@@ -5,7 +5,7 @@ from functools import partial
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES
-from pmpp.core.tiles import percent_filled, tile_shape
+from pmpp.core.tiles import MIN_FILLED, WELL_FILLED, percent_filled, tile_shape
 from pmpp.problems.vadd import VaddProblem
 
 
@@ -29,9 +29,6 @@ class Config:
 
 
 _SMALLEST = Config(2048, 4)
-# How full a block is, in percent. From the first on, a smaller block gains nothing. Below the
-# second, scalar loads of a transposed input are faster than any tile.
-_WELL_FILLED, _MIN_FILLED = 70, 40
 
 
 def second_axis(problem: VaddProblem) -> int | None:
@@ -56,15 +53,15 @@ def choose(problem: VaddProblem, card: Card) -> Config:
 
 def has_tiny_planes(problem: VaddProblem) -> bool:
     """Whether planes are too small to fill a block, so that one block must take several."""
-    least = _MIN_FILLED if problem.transposed_axis() else _WELL_FILLED
+    least = MIN_FILLED if problem.transposed_axis() else WELL_FILLED
     return len(problem.axes) > 2 and _filled(problem, _SMALLEST) < least
 
 
 def _filled(problem: VaddProblem, config: Config) -> int:
     if (y_axis := second_axis(problem)) is None or len(problem.axes) == 2:
-        return _WELL_FILLED
+        return WELL_FILLED
     sizes = problem.axes[0].size, problem.axes[y_axis].size
-    return min(percent_filled(block_shape(problem, config), *sizes), _WELL_FILLED)
+    return percent_filled(block_shape(problem, config), *sizes)
 
 
 def _candidates(problem: VaddProblem, card: Card) -> list[Config]:

@@ -36,7 +36,7 @@ def _access(
 
 
 def _tiny_plane_axes(problem: VaddProblem, vector: int) -> list[Axis]:
-    """x is one vector or element, and y counts all of those. The axes that y runs over follow."""
+    """The kernel's x (one vector or element), y (the count of those), then the axes within y."""
     size, strides = problem.axes[0]
     width = 1 if size % vector else vector
     along = [Axis(size // width, tuple(width * stride for stride in strides))] * (size > width)

@@ -2,8 +2,6 @@
 // addresses and scalars, and picks the template instance.
 #pragma once
 
-#include <cfloat>
-#include <cstdio>
 #include <map>
 #include <stdexcept>
 
@@ -40,7 +38,11 @@ class Arguments {
 
   Operands bind(const Call& call) const {
     Operands operands = planned_;
-    if (float_alpha_) operands.op.alpha = alpha_bits(call.scalars[0]);
+    if (float_alpha_) {
+      const double alpha = call.scalars[0];
+      operands.op.alpha =
+          operands.op.dtype.bytes == 8 ? to_word<uint64_t>(alpha) : to_word<uint64_t>(float(alpha));
+    }
     for (int arg = 0; arg < kNumArgs; ++arg) {
       Operand& operand = operands.each[arg];
       operand.data = call.buffers[arg];
@@ -59,17 +61,6 @@ class Arguments {
   Dtype math_dtype() const {
     const Dtype dtype = planned_.op.dtype;
     return dtype.is_floating() && dtype.bytes == 2 ? Dtype{Kind::kFloat, 4} : dtype;
-  }
-
-  uint64_t alpha_bits(double alpha) const {
-    if (planned_.op.dtype.bytes == 8) return to_word<uint64_t>(alpha);
-    // The Python check is cached without the value of a float, so the range is checked here.
-    if (std::isfinite(alpha) && std::abs(alpha) > FLT_MAX) {
-      char message[64];
-      std::snprintf(message, sizeof message, "pmpp.vadd: alpha=%g overflows torch.float32", alpha);
-      throw std::invalid_argument(message);
-    }
-    return to_word<uint64_t>(float(alpha));
   }
 
   Operands planned_;

@@ -20,8 +20,6 @@ DTYPES = (
 #: The elements that one launch may span, so that kernels index in 32 bits with room for padding.
 MAX_LAUNCH_ELEMENTS = 1 << 30
 
-_FLOAT32_MAX = torch.finfo(torch.float32).max
-
 
 @dataclass(frozen=True)
 class Operand:
@@ -124,11 +122,6 @@ def scalar_bits(value: float, dtype: torch.dtype) -> int:
         # Made exact in a double, with a sticky bit, so that it is rounded only once.
         value = value & ~0x7FF | 0x800
     return struct.unpack("i", bytes(ctypes.c_float(value)))[0]
-
-
-def require_float_alpha(alpha: float, dtype: torch.dtype) -> None:
-    if dtype != torch.float64 and _FLOAT32_MAX < abs(alpha) < math.inf:
-        raise ValueError(f"pmpp.vadd: alpha={alpha} overflows torch.float32")
 
 
 def describe(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: float) -> VaddProblem:

@@ -37,7 +37,7 @@ custom_kernel = serve(CONTRACTS["{op}"], describe, plan, Extension(PACKAGE, FILE
 from pmpp.problems.{op} import describe
 from pmpp.submission.contract import CONTRACTS
 from pmpp.submission.serve_triton import serve
-from pmpp.triton_ops.{op} import prepare
+from pmpp.triton_ops.{op}.launch import prepare
 
 custom_kernel = serve(CONTRACTS["{op}"], describe, prepare)
 """,

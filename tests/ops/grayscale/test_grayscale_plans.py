@@ -12,8 +12,8 @@ from pmpp.core.card import H100, card_of
 from pmpp.csrc.variants import VARIANTS
 from pmpp.ops.grayscale.cuda import LAUNCH_LIMIT, plan
 from pmpp.problems.grayscale import describe
-from pmpp.triton_ops.grayscale import prepare
 from pmpp.triton_ops.grayscale.configs import Config
+from pmpp.triton_ops.grayscale.launch import prepare
 
 U8, U16, F16, BF16, F32, F64 = DTYPES
 DEFAULTS = dict(

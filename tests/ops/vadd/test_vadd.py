@@ -206,7 +206,7 @@ def test_past_two_to_the_31_elements(backend):
 @pytest.mark.parametrize("layout", ["dense", "transposed", "column", "misaligned differently"])
 def test_triton_in_pieces(layout):
     """What happens past 2^30 elements, with a limit small enough to run anywhere."""
-    from pmpp.triton_ops.vadd import prepare
+    from pmpp.triton_ops.vadd.launch import prepare
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     a, b = LAYOUTS[layout](lambda *shape: torch.randn(shape, device=device), 48)

@@ -196,9 +196,9 @@ def _formula(
 
 
 def _triton() -> Triton:
-    from pmpp.triton_ops.grayscale import prepare, space
+    from pmpp.triton_ops.grayscale import launch, space
 
-    return Triton(prepare, space, samples)
+    return Triton(launch.prepare, space, samples)
 
 
 OP = Op(

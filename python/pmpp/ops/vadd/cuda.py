@@ -2,25 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, Axis, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
-from pmpp.core.tiles import percent_filled, tile_shape
+from pmpp.core.tiles import MIN_FILLED, percent_filled, tile_shape
 from pmpp.problems.vadd import VaddProblem, scalar_bits
-
-
-@dataclass(frozen=True)
-class Config:
-    """A kernel and its launch shape. They never change a result."""
-
-    kernel: str
-    #: A power of two.
-    threads: int
-    #: Tiles: the height to aim for, in bytes of a column.
-    column_bytes: int = 128
-
 
 #: The fragments per thread that each kernel is compiled for. One vector of each operand keeps
 #: memory busy, so more pay only for scalar accesses, or to make a tile large.
@@ -33,9 +20,6 @@ FRAGMENTS = {
 }
 
 _THREADS_PER_SM = 2048
-# How full a tile is, in percent. From the first on, a smaller tile gains nothing. Below the second,
-# scalar loads of the transposed input are faster than any tile.
-_WELL_FILLED, _MIN_FILLED = 70, 40
 # The smallest plane that is tiled. In a narrower one, a tile would write partial 32-byte sectors.
 # In a lower one, a transposed input's elements are so close that L1 does the transposing.
 _MIN_PLANE_WIDTH, _MIN_PLANE_HEIGHT = 12, 6
@@ -55,13 +39,13 @@ def _word_bytes(problem: VaddProblem) -> int:
     return max(problem.max_itemsize, 4) if _is_mixed(problem) else problem.max_itemsize
 
 
-def _fragment_size(problem: VaddProblem, kernel: str) -> int:
-    return 1 if kernel.endswith("scalar") else VECTOR_BYTES // _word_bytes(problem)
+def _vector_size(problem: VaddProblem) -> int:
+    return VECTOR_BYTES // _word_bytes(problem)
 
 
 def _is_aligned(problem: VaddProblem, y_axis: int | None) -> bool:
     """Whether every operand is broadcast, or has aligned vectors along the row or `y_axis`."""
-    size = VECTOR_BYTES // _word_bytes(problem)
+    size = _vector_size(problem)
 
     def is_aligned(operand: int) -> bool:
         along = y_axis if operand and y_axis and problem.is_transposed(operand, y_axis) else 0
@@ -71,14 +55,14 @@ def _is_aligned(problem: VaddProblem, y_axis: int | None) -> bool:
     return all(map(is_aligned, range(3)))
 
 
-def _tile(problem: VaddProblem, y_axis: int, config: Config) -> tuple[int, int]:
-    size = _fragment_size(problem, config.kernel)
-    elements = config.threads * FRAGMENTS[config.kernel] * size
-    aim = min(max(config.column_bytes // _word_bytes(problem), size), elements // size)
+def _tile(problem: VaddProblem, y_axis: int, threads: int) -> tuple[int, int]:
+    size, column_bytes = _vector_size(problem), max(threads, 128)
+    elements = threads * FRAGMENTS["vadd_tiles"] * size
+    aim = min(max(column_bytes // _word_bytes(problem), size), elements // size)
     return tile_shape(elements, aim, problem.axes[0].size, problem.axes[y_axis].size)
 
 
-def _choose_tiles(problem: VaddProblem, y_axis: int, is_large: bool) -> Config | None:
+def _threads_per_tile(problem: VaddProblem, y_axis: int, is_large: bool) -> int | None:
     """None if the operands are misaligned, or the planes are too small for any tile."""
     sizes = problem.axes[0].size, problem.axes[y_axis].size
     if sizes[0] < _MIN_PLANE_WIDTH or sizes[1] < _MIN_PLANE_HEIGHT:
@@ -87,32 +71,28 @@ def _choose_tiles(problem: VaddProblem, y_axis: int, is_large: bool) -> Config |
     if not _is_aligned(problem, y_axis) or (has_wide_casts and min(sizes) < _MIN_CAST_SIDE):
         return None
     # Larger tiles read longer runs; smaller ones spread a small problem over the card.
-    configs = [Config("vadd_tiles", threads) for threads in (128, 64, 32)]
-    if is_large:
-        configs.insert(0, Config("vadd_tiles", 256, column_bytes=256))
-
-    def filled(config: Config) -> int:
-        return min(percent_filled(_tile(problem, y_axis, config), *sizes), _WELL_FILLED)
-
-    best = max(configs, key=filled)
-    return best if filled(best) >= _MIN_FILLED else None
+    choices = (256, 128, 64, 32) if is_large else (128, 64, 32)
+    filled = {each: percent_filled(_tile(problem, y_axis, each), *sizes) for each in choices}
+    best = max(choices, key=filled.__getitem__)
+    return best if filled[best] >= MIN_FILLED else None
 
 
-def _choose(problem: VaddProblem, card: Card) -> Config:
-    row, size = problem.axes[0], VECTOR_BYTES // _word_bytes(problem)
+def _choose(problem: VaddProblem, card: Card) -> tuple[str, int]:
+    """A kernel and its threads per CTA. Neither changes a result."""
+    row, size = problem.axes[0], _vector_size(problem)
     is_large = problem.elements > size * card.num_sms * _THREADS_PER_SM
     y_axis = problem.transposed_axis()
-    if y_axis and (tiles := _choose_tiles(problem, y_axis, is_large)):
-        return tiles
+    if y_axis and (threads := _threads_per_tile(problem, y_axis, is_large)):
+        return "vadd_tiles", threads
     is_dense = len(problem.axes) == 1 and row.strides == (1, 1, 1) and not _is_mixed(problem)
     if is_dense and row.size >= size and all(problem.is_aligned(i, 0, size) for i in range(3)):
-        return Config("vadd_dense", 128 if size >= 8 else 256)
+        return "vadd_dense", 128 if size >= 8 else 256
     if _is_aligned(problem, None):
-        return Config("vadd_rows_aligned", 256)
+        return "vadd_rows_aligned", 256
     is_long = row.size * _word_bytes(problem) >= _MIN_UNALIGNED_BYTES
     if max(row.strides) == 1 and is_long and size > 2:  # Vectors of two elements gain nothing.
-        return Config("vadd_rows_unaligned", 256)
-    return Config("vadd_rows_scalar", 256)
+        return "vadd_rows_unaligned", 256
+    return "vadd_rows_scalar", 256
 
 
 def _outer_axes(axes: Sequence[Axis]) -> Settings:
@@ -122,10 +102,10 @@ def _outer_axes(axes: Sequence[Axis]) -> Settings:
     }
 
 
-def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Settings:
+def _dense(problem: VaddProblem, card: Card, threads: int, size: int) -> Settings:
     vectors, tail = divmod(problem.elements, size)
     return {
-        "blocks": ceil_div(vectors + tail, config.threads),
+        "blocks": ceil_div(vectors + tail, threads),
         "vectors": vectors,
         "tail": tail,
         # Where L2 has room for the result but not for all three, the inputs are evicted first.
@@ -133,13 +113,13 @@ def _dense(problem: VaddProblem, card: Card, config: Config, size: int) -> Setti
     }
 
 
-def _rows(problem: VaddProblem, config: Config, fragments: int, size: int) -> Settings:
+def _rows(problem: VaddProblem, threads: int, fragments: int, size: int) -> Settings:
     row = problem.axes[0]
     # A row that starts inside one of out's vectors may reach into one more.
     per_row = ceil_div(row.size + (0 if problem.is_aligned(0, 0, size) else size - 1), size)
     count = per_row * (problem.elements // row.size)
     return {
-        "blocks": ceil_div(count, config.threads * fragments),
+        "blocks": ceil_div(count, threads * fragments),
         "steps": row.strides,
         "length": row.size,
         "fragments_per_row": per_row,
@@ -148,9 +128,9 @@ def _rows(problem: VaddProblem, config: Config, fragments: int, size: int) -> Se
     }
 
 
-def _tiles(problem: VaddProblem, y_axis: int, config: Config, size: int) -> Settings:
+def _tiles(problem: VaddProblem, y_axis: int, threads: int, size: int) -> Settings:
     x, y, outer = problem.axes[0], problem.axes[y_axis], problem.outer_axes(y_axis)
-    width, height = _tile(problem, y_axis, config)
+    width, height = _tile(problem, y_axis, threads)
     tiles = ceil_div(x.size, width), ceil_div(y.size, height)
     transposed = [operand for operand in (1, 2) if problem.is_transposed(operand, y_axis)]
     return {
@@ -166,15 +146,15 @@ def _tiles(problem: VaddProblem, y_axis: int, config: Config, size: int) -> Sett
 
 
 def _step(starts: Sequence[int], problem: VaddProblem, card: Card) -> Step:
-    config = _choose(problem, card)
-    kernel, operands = config.kernel, problem.operands
-    size, y_axis = _fragment_size(problem, kernel), problem.transposed_axis()
+    kernel, threads = _choose(problem, card)
+    operands, y_axis = problem.operands, problem.transposed_axis()
+    size = 1 if kernel == "vadd_rows_scalar" else _vector_size(problem)
     if kernel == "vadd_dense":
-        shape = _dense(problem, card, config, size)
+        shape = _dense(problem, card, threads, size)
     elif y_axis and kernel == "vadd_tiles":
-        shape = _tiles(problem, y_axis, config, size)
+        shape = _tiles(problem, y_axis, threads, size)
     else:
-        shape = _rows(problem, config, FRAGMENTS[kernel], size)
+        shape = _rows(problem, threads, FRAGMENTS[kernel], size)
     buffers = [
         Buffer(name, start * each.dtype.itemsize)
         for name, start, each in zip(("out", "a", "b"), starts, operands, strict=True)
@@ -189,7 +169,7 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card) -> Step:
         "spans": [1 + sum((n - 1) * strides[i] for n, strides in problem.axes) for i in range(3)],
         "mixed": _is_mixed(problem),
         "word_bytes": _word_bytes(problem),
-        "threads": config.threads,
+        "threads": threads,
         "fragments": FRAGMENTS[kernel],
     }
     return Step(kernel, buffers, {**settings, **shape})

@@ -13,14 +13,14 @@ def _equal(first: Sequence[int], second: Sequence[int]) -> bool:
     )
 
 
-def broadcast_shape(name: str, a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
+def broadcast_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
     rank = max(a.dim(), b.dim())
     padded = [(1,) * (rank - each.dim()) + tuple(each.shape) for each in (a, b)]
     shape = []
     for dim, (m, n) in enumerate(zip(*padded, strict=True)):
         if (size := broadcast(m, n)) is None:
             raise ValueError(
-                f"pmpp.{name}: the shapes of a {tuple(a.shape)} and b {tuple(b.shape)} do not "
+                f"pmpp.vadd: the shapes of a {tuple(a.shape)} and b {tuple(b.shape)} do not "
                 f"broadcast: {m} against {n} in dimension {dim - rank}"
             )
         shape.append(size)

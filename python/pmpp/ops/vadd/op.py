@@ -1,5 +1,7 @@
 """vadd: `a + alpha * b`, a drop-in for `torch.add` on tensors."""
 
+import math
+
 import torch
 
 from pmpp.core.checks import common_device, require_dtype, require_tensors
@@ -10,7 +12,7 @@ from pmpp.ops.vadd import cuda
 from pmpp.ops.vadd.elementwise import broadcast_shape, result_strides
 from pmpp.ops.vadd.rules import RULES
 from pmpp.ops.vadd.samples import samples
-from pmpp.problems.vadd import DTYPES, describe, require_float_alpha
+from pmpp.problems.vadd import DTYPES, describe
 from pmpp.torch_private.tensors import shares_storage
 
 # torch has no add for these. Their sums have the bits of the signed type's.
@@ -74,8 +76,9 @@ def _check_alpha(alpha: float, dtype: torch.dtype) -> None:
     if isinstance(alpha, bool | torch.SymBool) and dtype != torch.bool:
         raise TypeError(f"pmpp.vadd: alpha={alpha} needs a bool result, but the result is {dtype}")
     if dtype.is_floating_point:
-        if isinstance(alpha, float):
-            require_float_alpha(alpha, dtype)
+        is_narrowed = isinstance(alpha, float) and dtype != torch.float64
+        if is_narrowed and torch.finfo(torch.float32).max < abs(alpha) < math.inf:
+            raise ValueError(f"pmpp.vadd: alpha={alpha} overflows torch.float32")
     elif isinstance(alpha, float | torch.SymFloat):
         raise TypeError(f"pmpp.vadd: alpha must be an integer for a {dtype} result, got {alpha}")
     elif dtype != torch.bool:
@@ -88,7 +91,7 @@ def _check_alpha(alpha: float, dtype: torch.dtype) -> None:
 def check(a: torch.Tensor, b: torch.Tensor, *, alpha: float) -> Result:
     device, dtype = _device(a, b), _dtype(a, b)
     _check_alpha(alpha, dtype)
-    shape = broadcast_shape("vadd", a, b)
+    shape = broadcast_shape(a, b)
     return Result(shape, result_strides(shape, a, b), dtype, device)
 
 
@@ -111,9 +114,9 @@ def _write(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, alpha: float)
 
 
 def _triton() -> Triton:
-    from pmpp.triton_ops.vadd import prepare, space
+    from pmpp.triton_ops.vadd import launch, space
 
-    return Triton(prepare, space, samples)
+    return Triton(launch.prepare, space, samples)
 
 
 OP = Op(
