@@ -65,7 +65,7 @@ class TinyMachine(Machine):
 def bench(monkeypatch, tmp_path):
     """Runs the command; returns its exit code and what it saved."""
     monkeypatch.setattr(cli.bench, "Machine", TinyMachine)
-    monkeypatch.setattr(cli.bench, "_require_gpu", lambda: None)
+    monkeypatch.setattr(cli.health, "why_no_gpu", lambda: None)
     monkeypatch.setattr(precompile, "_room_for_workers", lambda: 0)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("PMPP_BACKEND", raising=False)

@@ -63,7 +63,7 @@ def test_on_a_card_with_no_kernels_auto_takes_the_formula(monkeypatch, hip, reas
     monkeypatch.setattr(torch.version, "hip", hip)
     # ROCm's device properties lack fields that `card_of` reads.
     monkeypatch.setattr(backends, "card_of", None if hip else lambda _: replace(CARDS[80], arch=75))
-    backends._warn_once.cache_clear()
+    backends.warn_once.cache_clear()
     gpu = torch.device("cuda", 0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

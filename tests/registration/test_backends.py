@@ -27,7 +27,7 @@ def machine(monkeypatch):
     def forget():
         for name in "process_default", "why_unavailable", "load_bindings":
             getattr(backends, f"_{name}").cache_clear()
-        backends._warn_once.cache_clear()
+        backends.warn_once.cache_clear()
 
     def set_up(nvcc=True, triton=True, default=""):
         def load(part, may_build=True):

@@ -123,7 +123,7 @@ def check_binding(path):
     folder = extension.binding().library().parent
     folder.mkdir(parents=True)
     (folder / "lock").touch()
-    binding = extension.load_binding()
+    binding = extension.binding().load()
 
     memory = "memory scratch=16\n"
     plan = memory + (

@@ -11,10 +11,10 @@ import torch
 from support import assert_same_bits
 from triton.runtime.errors import OutOfResources
 
-from pmpp import tuning
 from pmpp.bench import timing
 from pmpp.cli import tune
 from pmpp.cli.errors import CommandError
+from pmpp.core import backends
 from pmpp.core.card import card_of
 from pmpp.core.triton import meta
 from pmpp.ops.matmul import op as matmul
@@ -39,7 +39,7 @@ def table(monkeypatch, tmp_path):
     monkeypatch.setenv("PMPP_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("PMPP_AUTOTUNE", raising=False)
     monkeypatch.setattr(policy, "_known", {})
-    monkeypatch.setattr(policy, "_reported", set())
+    backends.warn_once.cache_clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "pmpp:")
         yield Table.of(DEVICE)
@@ -165,7 +165,7 @@ def test_a_bad_setting_is_refused_before_anything_is_written(monkeypatch):
     with pytest.raises(ValueError, match="PMPP_AUTOTUNE is 'yes'; it must be 0, 1 or unset"):
         Kernels(vadd.OP, policy.kernel_for).out(a, a, out=a, backend="triton")
     assert a.tolist() == [1] * 8
-    assert "PMPP_AUTOTUNE is 'yes'" in tuning.summary()
+    assert "PMPP_AUTOTUNE is 'yes'" in policy.summary()
 
 
 def test_a_call_first_seen_in_a_capture_is_tuned_later(timer, tuning_on, launched, monkeypatch):
@@ -343,14 +343,14 @@ def test_timers_give_seconds_per_call(monkeypatch, real_timer, seconds):
 def test_the_summary_names_the_table(table, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(Table, "of", lambda device: table)
-    assert "no table; `pmpp tune` makes one" in tuning.summary()
+    assert "no table; `pmpp tune` makes one" in policy.summary()
     table.add(vadd.OP, KEY, WIDE)
     table.add(vadd.OP, "another", None)
-    assert tuning.summary() == f"{table.path}, with a faster config for 1 of 2 buckets"
+    assert policy.summary() == f"{table.path}, with a faster config for 1 of 2 buckets"
     table.path.write_text("?")
-    assert "is ignored, since it is not JSON" in tuning.summary()
+    assert "is ignored, since it is not JSON" in policy.summary()
     monkeypatch.setenv("PMPP_AUTOTUNE", "0")
-    assert tuning.summary() == "default configs, since PMPP_AUTOTUNE is 0"
+    assert policy.summary() == "default configs, since PMPP_AUTOTUNE is 0"
 
 
 @pytest.fixture
@@ -407,7 +407,7 @@ def test_the_command_stops_before_work_that_would_be_lost(
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="there is a GPU")
 def test_nothing_is_tuned_without_a_gpu(tuning_on, table):
     add()
-    assert not table.path.exists() and tuning.summary().startswith("no table")
+    assert not table.path.exists() and policy.summary().startswith("no table")
     with pytest.raises(CommandError, match="the Triton back end cannot run"):
         tune.run(argparse.Namespace(op=None))
 

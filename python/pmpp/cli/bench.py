@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_combination(arguments)
     if arguments.list:
-        _list(_groups(arguments))
+        for group in _groups(arguments):
+            print(f"{group.name}: {group.title}", *group.targets, sep="\n  ")
         return 0
     if arguments.json:
         output.check_writable(arguments.json)
@@ -105,20 +106,13 @@ def _select(groups: Sequence[_Group], arguments: argparse.Namespace) -> list[_Gr
     return [known[name] for name in dict.fromkeys(arguments.group or known)]
 
 
-def _list(groups: list[Group]) -> None:
-    for group in groups:
-        print(f"{group.name}: {group.title}")
-        for target in group.targets:
-            print(f"  {target}")
-
-
 def _measure(arguments: argparse.Namespace) -> Report:
     groups = _groups(arguments)
     backends = tuple(name for name in OURS if name in (arguments.backend or OURS))
     if all(group.op == "cpu" for group in groups):
         backends = tuple(name for name in backends if name == "auto")
-    else:
-        _require_gpu()
+    elif reason := health.why_no_gpu():
+        raise CommandError(f"it needs an NVIDIA GPU, but {reason}")
     machine = Machine(backends, compiled=not arguments.no_compiled)
     for shape in arguments.shape or ():
         if (needed := matmul.bytes_to_measure(*shape)) > (free := machine.free_bytes()):
@@ -172,11 +166,6 @@ def _plot(report: Report, path: Path) -> None:
     if not chart.rows(report):
         raise CommandFailed("nothing to draw: no case was timed beside eager or compiled torch")
     output.write(path, chart.render(report, path.suffix[1:].lower()))
-
-
-def _require_gpu() -> None:
-    if reason := health.why_no_gpu():
-        raise CommandError(f"it needs an NVIDIA GPU, but {reason}")
 
 
 def _usable(backends: tuple[str, ...], required: bool) -> tuple[str, ...]:

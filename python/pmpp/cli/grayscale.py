@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
+        from PIL import Image
+
         from pmpp.cli import picture
     except ImportError as error:
         raise CommandError(f"it needs Pillow ({error}); run `pip install pillow`") from error
@@ -45,15 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
             raise CommandError(f"{source} has {found.frames} frames; replacing it would keep one")
         warnings.warn(f"only the first of {found.frames} frames is converted", stacklevel=1)
     if found.image.mode == "RGB":
-        grey = _convert(picture.to_tensor(found.image), arguments.standard)
-        found = found._replace(image=picture.from_tensor(grey))
+        device, backend = _where()
+        levels = torch.frombuffer(bytearray(found.image.tobytes()), dtype=torch.uint8)
+        colour = levels.view(found.image.height, found.image.width, 3).to(device)
+        grey = pmpp.grayscale(colour, standard=arguments.standard, backend=backend)
+        found = found._replace(image=Image.fromarray(grey.cpu().numpy()))
     output.write(target, picture.encode(found, target))
     return 0
-
-
-def _convert(colour: torch.Tensor, standard: str | None) -> torch.Tensor:
-    device, backend = _where()
-    return pmpp.grayscale(colour.to(device), standard=standard, backend=backend).cpu()
 
 
 def _where() -> tuple[str, str]:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from pmpp import files, tuning
+from pmpp import files
 from pmpp.core import backends
 from pmpp.native import build
 from pmpp.native.builder import Unavailable, targets
 from pmpp.native.builder.recipe import Recipe
+from pmpp.tuning import policy
 
 
 class Health(NamedTuple):
@@ -25,7 +26,7 @@ class Health(NamedTuple):
 
 def mistakes_in_environment() -> list[str]:
     mistakes = []
-    for read in (backends.default_from_environment, tuning.setting):
+    for read in (backends.default_from_environment, policy.setting):
         try:
             read()
         except ValueError as error:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from pmpp import files, tuning
+from pmpp import files
 from pmpp.bench.machine import versions
 from pmpp.catalog import OPS
 from pmpp.cli import health
@@ -13,6 +13,7 @@ from pmpp.core import backends
 from pmpp.core.card import card_of
 from pmpp.native import build
 from pmpp.native.builder import Unavailable, toolkit
+from pmpp.tuning import policy
 
 _LABEL_WIDTH = 18
 
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     _show('backend="auto"', _auto(states))
     print()
     _show("Cache", _cache())
-    _show("Triton configs", tuning.summary())
+    _show("Triton configs", policy.summary())
     for mistake in health.mistakes_in_environment():
         _show("Environment", mistake)
     return 0

@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
@@ -83,15 +82,6 @@ def encode(picture: Picture, path: Path) -> bytes:
         size = f"{image.width}x{image.height}"
         raise CommandFailed(f"cannot write {size} pixels as {kind.name}: {error}") from error
     return content.getvalue()
-
-
-def to_tensor(colour: Image.Image) -> torch.Tensor:
-    levels = torch.frombuffer(bytearray(colour.tobytes()), dtype=torch.uint8)
-    return levels.view(colour.height, colour.width, 3)
-
-
-def from_tensor(grey: torch.Tensor) -> Image.Image:
-    return Image.fromarray(grey.numpy())
 
 
 def _decode(opened: Image.Image) -> Picture:

@@ -42,7 +42,7 @@ def choose(op: Op, backend: str, device: torch.device) -> str:
         backend = default
     if backend != "torch" and device.type == "cuda" and (reason := why_no_kernels(device)):
         if backend == "auto":
-            _warn_once(f"using torch's own ops, which are not batch-invariant, since {reason}")
+            warn_once(f"using torch's own ops, which are not batch-invariant, since {reason}")
             return "torch"
         raise RuntimeError(f"pmpp.{op.name}: the {backend} back end cannot run: {reason}")
     if backend == "auto":
@@ -62,7 +62,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(f"pmpp: {message}", RuntimeWarning, stacklevel=2)
 
 
@@ -135,9 +135,7 @@ def _first_available(op: Op, card: Card) -> str:
     for name in ranking(op, card):
         if (reason := _why_unavailable(name, op.kernels)) is None:
             for preferred, why in reasons.items():
-                _warn_once(
-                    f"using the {name} back end, since the {preferred} one cannot run: {why}"
-                )
+                warn_once(f"using the {name} back end, since the {preferred} one cannot run: {why}")
             return name
         reasons[name] = reason
     if op.formula_is_exact:

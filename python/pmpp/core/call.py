@@ -28,12 +28,6 @@ def _parameters(arguments: str) -> tuple[dict[str, bool], dict[str, Any]]:
     return tensors, {each.name: each.default_value for each in parsed if each.kwarg_only}
 
 
-@functools.cache
-def _scalars(arguments: str) -> list[str]:
-    kinds = ("float", "number", "Optional[float]", "Optional[number]")
-    return [each.name for each in parse_arguments(arguments) if str(each.type) in kinds]
-
-
 @dataclass(frozen=True)
 class Call:
     """The arguments of a call, other than `out`."""
@@ -64,10 +58,6 @@ class Call:
 
     def present(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, tensor) for name, tensor in self.tensors.items() if tensor is not None)
-
-    def scalar_options(self) -> list[str]:
-        """The names of the `float` and `Scalar` options, in the order that steps get them."""
-        return _scalars(self.op.arguments)
 
     def results(self, out: torch.Tensor | None = None) -> tuple[Result, ...]:
         """Checks all but what `refuse_clash` and `refuse_gradients` do. It reads no address."""

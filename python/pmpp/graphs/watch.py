@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from pmpp.graphs.results import Result, tensors_in
 from pmpp.graphs.signature import NotCapturable, is_capturable
 from pmpp.torch_private import graphs as private
+from pmpp.torch_private.dispatch import Overload
 from pmpp.torch_private.tracers import never_compile
 
 _aten = torch.ops.aten
@@ -105,7 +106,7 @@ class Watch(private.OpWatcher):
         return value
 
     def _obstacle_in(self, op: Any, inputs: list[torch.Tensor], kwargs: Any) -> str | None:
-        if not private.is_overload(op):
+        if not isinstance(op, Overload):  # A higher-order op, whose work no mode sees.
             return f"calls {op.name()}, whose work cannot be followed"
         if private.is_accumulating_gradients():
             return _BACKWARD

@@ -93,7 +93,8 @@ def tools_for(recipe: Recipe) -> toolkit.Toolkit:
             raise _unwritable(reason)
     except Unavailable as error:
         # Whoever built ahead of time will wonder why a build is needed at all.
-        others = [path for at in (PREBUILT, cache_folder()) for path in _libraries_in(at)]
+        folders = PREBUILT, cache_folder()
+        others = [at / x for at in folders for x in sorted(glob.glob("pmpp-*.so", root_dir=at))]
         others = [path for path in others if path not in map(find, recipe.parts())]
         if not others:
             raise
@@ -138,10 +139,6 @@ def _build(recipe: Recipe, cache: Path) -> Path:
         return compiler.compile_into(cache, recipe, tools, bindings=bindings)
 
 
-def _libraries_in(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(glob.glob("pmpp-*.so", root_dir=folder))]
-
-
 def _unwritable(reason: object) -> Unavailable:
     return Unavailable(
         f"cannot build into the cache folder {cache_folder()} ({reason}); "
@@ -149,10 +146,11 @@ def _unwritable(reason: object) -> Unavailable:
     )
 
 
-def _forget_other_threads() -> None:
+def _reset_lock() -> None:
+    """After a fork, the thread that held the lock no longer exists."""
     global _threads
     _threads = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    os.register_at_fork(after_in_child=_reset_lock)

@@ -12,7 +12,7 @@ import torch
 
 
 def rebind(layer: torch.nn.Module, old_class: type[torch.nn.Module]) -> bool:
-    """Says whether calling `layer` is known to reach its present class's `forward`."""
+    """Points wrappers at the present class's `forward`, and says whether calls surely reach it."""
     if "forward" not in vars(layer):
         return True
     search = _Search(layer, old_class)

@@ -20,6 +20,7 @@ from pmpp.core.geometry import misalignment
 from pmpp.core.plan import RESULTS, Buffer, Plan, Settings, Step
 from pmpp.core.stand_ins import FloatOption, Pointer, Scratch, Unrecordable
 from pmpp.core.triton import Kernel
+from pmpp.torch_private.dispatch import parse_arguments
 
 #: Triton appends two parameters to each kernel, for scratch memory that ours never ask for.
 _SCRATCH_PARAMETERS = 2
@@ -64,7 +65,7 @@ def record(call: Call, kernel: Kernel, out: Any) -> Plan | None:
     results = call.op.pack([*map(pointer, RESULTS, call.op.unpack(out))])
     tensors = [pointer(*each) for each in call.tensors.items()]
     options = dict(call.options)
-    for index, name in enumerate(call.scalar_options()):
+    for index, name in enumerate(_scalar_options(call.op.arguments)):
         if type(options[name]) is float:
             options[name] = FloatOption(index)
 
@@ -81,6 +82,13 @@ def record(call: Call, kernel: Kernel, out: Any) -> Plan | None:
         finally:
             JITFunction.run = run
     return Plan(steps, scratch.bytes)
+
+
+@functools.cache
+def _scalar_options(arguments: str) -> list[str]:
+    """The names of a schema's `float` and `Scalar` options, in the order that steps get them."""
+    kinds = ("float", "number", "Optional[float]", "Optional[number]")
+    return [each.name for each in parse_arguments(arguments) if str(each.type) in kinds]
 
 
 @functools.cache

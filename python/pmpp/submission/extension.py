@@ -73,9 +73,6 @@ class Extension:
         self._loaded: set[str] = set()
         self._lock = threading.Lock()
 
-    def load_binding(self) -> Any:
-        return self.binding().load()
-
     def load_kernels(self, names: Iterable[str]) -> None:
         with self._lock:
             needed = [name for name in dict.fromkeys(names) if name not in self._loaded]

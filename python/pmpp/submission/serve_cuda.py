@@ -20,7 +20,7 @@ def serve(
     extension: Extension,
 ) -> Callable[[Data], torch.Tensor]:
     # Built now, since KernelBot runs the file once before its time limits start.
-    binding = extension.load_binding()
+    binding = extension.binding().load()
     run = binding.run
 
     def prepare_and_run(data: Data) -> None:

@@ -20,9 +20,10 @@ mark_written = torch._C._increment_version
 #: Where a module keeps what is not in its `__dict__`. Public iterators are a hundred times slower.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
-
-#: Another number after each change to a dict. Python has none.
+#: A number that changes with each write to a dict. Python itself does not expose one.
 dict_version = guards.dict_version
+
+_function_modes: Callable[[], Sequence[Any]] = torch.overrides._get_current_function_mode_stack
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -44,11 +45,6 @@ class OpWatcher(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's guard imports Dynamo, which takes seconds.
-
-
-def is_overload(op: object) -> bool:
-    """False for a higher-order op, whose work no mode sees."""
-    return isinstance(op, torch._ops.OpOverload)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -90,10 +86,6 @@ def is_intercepted() -> bool:
             and not all(type(mode) is DeviceContext for mode in _function_modes())
         )
     )
-
-
-def _function_modes() -> Sequence[Any]:
-    return torch.overrides._get_current_function_mode_stack()
 
 
 def settings() -> Hashable:

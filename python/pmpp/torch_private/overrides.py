@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch._library.simple_registry import singleton
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from pmpp.torch_private.dispatch import Overload
 from pmpp.torch_private.tensors import STAND_INS
 from pmpp.torch_private.tracers import TracingMode
+
+#: The format that torch's convolutions and norm layers infer from a tensor's strides.
+memory_format_of = suggest_memory_format
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, *STAND_INS)
 
@@ -57,10 +61,3 @@ def forget_dispatch(overloads: Iterable[Overload]) -> None:
     """Tracers remember which key serves an op, and a new kernel does not tell them."""
     for overload in overloads:
         overload._dispatch_cache.clear()
-
-
-def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
-    """The format that torch's convolutions and norm layers take these strides to ask for."""
-    from torch._prims_common import suggest_memory_format
-
-    return suggest_memory_format(tensor)

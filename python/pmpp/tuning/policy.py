@@ -4,13 +4,13 @@ import contextlib
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from pmpp.core.backends import warn_once
 from pmpp.core.card import Card, card_of
 from pmpp.core.op import Op
 from pmpp.core.triton import Config, Kernel
@@ -22,7 +22,6 @@ from pmpp.tuning.table import Entries, Table, Unusable
 
 #: Each op's entries as they were first read, with what this process has tuned or given up on since.
 _known: dict[tuple[Table, str], Entries] = {}
-_reported: set[str] = set()
 _reading = threading.RLock()
 # One search at a time, or each would spoil the other's timings.
 _searching = threading.Lock()
@@ -98,7 +97,7 @@ def _entries(table: Table, op: Op) -> Entries:
             try:
                 _known[table, op.name].update(table.read(op))
             except Unusable as error:
-                _warn(f"ignoring the tuning table {table.path}, since {error}")
+                warn_once(f"ignoring the tuning table {table.path}, since {error}")
         return _known[table, op.name]
 
 
@@ -121,12 +120,12 @@ def _tune(
     try:
         config = Search(op, problem, card, scratch()).run(timers.in_bursts).config
     except torch.OutOfMemoryError:
-        _warn(f"too little GPU memory to tune {op.name} for {bucket}; using the default config")
+        warn_once(f"too little GPU memory to tune {op.name} for {bucket}; using the default config")
         return None
     try:
         table.add(op, bucket, config)
     except Unusable as error:
-        _warn(f"tuning lasts only for this process: {table.path} is not saved, since {error}")
+        warn_once(f"tuning lasts only for this process: {table.path} is not saved, since {error}")
     return config
 
 
@@ -146,13 +145,7 @@ def _with_fallback(tuned: Kernel, default: Kernel, table: Table) -> Kernel:
         except (TritonError, RuntimeError) as error:
             kernel = default
             reason = type(error).__name__
-            _warn(f"a config in {table.path} fails ({reason}); using the default")
+            warn_once(f"a config in {table.path} fails ({reason}); using the default")
             default(*tensors, **options)
 
     return launch
-
-
-def _warn(message: str) -> None:
-    if message not in _reported:
-        _reported.add(message)
-        warnings.warn(f"pmpp: {message}", RuntimeWarning, stacklevel=2)

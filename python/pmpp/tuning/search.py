@@ -64,12 +64,12 @@ class Search:
         for config in reversed(details):  # If two set the same field, the faster one's is kept.
             combined = replace(combined, **changes(config, shape))
         finalists = [default, shape, *details[:1], combined]
-        if set(finalists) == {default}:
-            return self._outcome(None, seconds[default], seconds[default])
-        # The least of many noisy timings is biased low, so the finalists are timed again.
-        seconds = time(finalists, _FINAL_BUDGET)
+        if set(finalists) != {default}:
+            # The least of many noisy timings is biased low, so the finalists are timed again.
+            seconds = time(finalists, _FINAL_BUDGET)
         best = next(iter(_winners(seconds, default)), None)
-        return self._outcome(best, seconds[default], seconds[best or default])
+        before, after = seconds[default], seconds[best or default]
+        return Outcome(best, default, before, after, len(self._kernels), self.rejected)
 
     def proven(self, configs: Iterable[Config]) -> dict[Config, Kernel]:
         """The kernels of those configs that the card holds and that give the default's bits."""
@@ -96,9 +96,6 @@ class Search:
         except Exception as error:  # Triton's compiler fails with errors of many types.
             return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
         return None if torch.equal(result, self._expected) else "it changes the result"
-
-    def _outcome(self, config: Config, before: float, after: float) -> Outcome:
-        return Outcome(config, self._default, before, after, len(self._kernels), self.rejected)
 
 
 def _winners(seconds: Mapping[Config, float], rival: Config) -> list[Config]:

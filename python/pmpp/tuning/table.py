@@ -84,7 +84,9 @@ class Table:
                     entries = _entries(op, sections.get(op.name, {}))
                 entries[bucket] = config
                 sections[op.name] = {key: _stored(each) for key, each in sorted(entries.items())}
-                files.write_whole(self.path, self._text(sections).encode())
+                ops = dict(sorted(sections.items()))
+                content = {"format": FORMAT, "card": self.card, "triton": self.triton, "ops": ops}
+                files.write_whole(self.path, f"{json.dumps(content, indent=1)}\n".encode())
         except OSError as error:
             raise Unusable(_unwritable(error.strerror)) from error
 
@@ -92,11 +94,6 @@ class Table:
         """Raises if the folder would stop `add`, and writes nothing."""
         if reason := files.why_unwritable(self.folder):
             raise Unusable(_unwritable(reason))
-
-    def _text(self, sections: Sections) -> str:
-        ops = dict(sorted(sections.items()))
-        content = {"format": FORMAT, "card": self.card, "triton": self.triton, "ops": ops}
-        return json.dumps(content, indent=1) + "\n"
 
     def _parse(self, content: object) -> Sections:
         content = _object(content, "it")
