@@ -69,15 +69,18 @@ SMALL_K_WIDTHS = SKINNY_WIDTHS = (8, 16, 32)
 GEMV_HEIGHTS = (8, 16)
 
 
-def _general(formats: Sequence[str], *tiles: tuple[int, int, int]) -> dict[str, str]:
+def _general(
+    formats: Sequence[str], *tiles: tuple[int, int, int], shifted: bool = False
+) -> dict[str, str]:
     """Each tile is a consumer's rows and columns, and the terms of K in a stage."""
     found = {}
     for each in formats:
         kind, k_block = _FORMATS[each]
         for rows, width, stage_k in tiles:
-            name = f"gemm_sm90_general_{each}_{rows}x{width}x{stage_k}"
+            name = f"gemm_sm90_general_{each}_{rows}x{width}x{stage_k}" + "_shifted" * shifted
             shape = f"{kind}, {rows // 64}, {width}, {stage_k // k_block} * {kind}::kComponents"
-            found[name] = f"prepare_shape<Shape<{shape}>>"
+            start = "kShifted" if shifted else "kAligned"
+            found[name] = f"prepare_shape<Shape<{shape}, Rows::{start}>>"
     return found
 
 
@@ -115,6 +118,7 @@ FAMILIES = {
         {
             **_general(_SIXTEEN_BIT, (64, 32, 256), (64, 64, 128), (64, 128, 64)),
             **_general(_SIXTEEN_BIT, (64, 192, 64), (64, 256, 64), (128, 128, 64)),
+            **_general(_SIXTEEN_BIT, (64, 256, 64), shifted=True),
             **_general(["bf16x3"], (64, 32, 64), (64, 128, 64)),
             **_general(["tf32"], (64, 64, 32), (64, 256, 32)),
         },

@@ -14,7 +14,7 @@ from support.grayscale import DTYPES
 from pmpp.core.card import H100
 from pmpp.csrc.variants import VARIANTS
 from pmpp.gemm.sm90.general.launch import Store
-from pmpp.gemm.sm90.general.tiling import TILINGS
+from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
 from pmpp.triton_ops.matmul import configs
 from trust import calls, drawn, sanitize, variants, workers
 from trust.cases import Case, Layout
@@ -69,8 +69,9 @@ def test_every_general_tiling_wraps_its_pipeline_over_several_tiles(cases):
             if "sm90_general" in step.kernel and case.forced:
                 assert step.settings["blocks"] == step.settings["cluster_size"]
                 if variants.wraps_its_pipeline(step.settings):
-                    wrapped.add((step.kernel.split("_")[3], case.forced))
-    known = {(form, tiling) for form in TILINGS for tiling in TILINGS[form]}
+                    wrapped.add((step.kernel.split("_")[3], case.forced, "shifted" in step.kernel))
+    known = {(form, tiling, False) for form in TILINGS for tiling in TILINGS[form]}
+    known |= {(form, tiling, True) for form in ("float16", "bfloat16") for tiling in SHIFTED}
     assert known - wrapped == set()
 
 

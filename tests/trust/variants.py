@@ -15,7 +15,7 @@ from pmpp.gemm.packing import Scratch
 from pmpp.gemm.product import K_BLOCK, products
 from pmpp.gemm.sm80 import gemv_fp32, multistage, small_k, small_mn
 from pmpp.gemm.sm90 import general, skinny_fp32, swap_ab
-from pmpp.gemm.sm90.general.tiling import TILINGS
+from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
 from trust import drawn
 from trust.calls import cuda_plan, precision_of
 from trust.cases import OPS, Case, Layout
@@ -145,7 +145,10 @@ SCENES = {
     "fp32 result": Scene("nnn", "bias gelu_tanh residual fp32"),
     "split K": Scene("nnn", "bias relu split", lambda m, n, k: (m - 3, n + 8, 4 * k + 8)),
     "skewed out": Scene("nto", "bias", lambda m, n, k: (248, n + 12, 3 * k + 8)),
-    "packed a, skewed out": Scene("ntn", "", lambda m, n, k: (1000, 22, k + 7)),
+    "shifted a": Scene("onn", "", lambda m, n, k: (248, n + 8, 3 * k + 4)),
+    "shifted a, fp32 result": Scene("onn", "fp32", lambda m, n, k: (248, n + 8, 3 * k + 4)),
+    "shifted a, odd": Scene("opn", "", lambda m, n, k: (248, n + 5, 3 * k + 4)),
+    "shifted and skewed": Scene("ntn", "", lambda m, n, k: (1000, 22, k + 7)),
     "kept sums": Scene("ntn", "bias relu keep"),
     "kept sums, odd": Scene("ntn", "relu keep", lambda m, n, k: (m + 3, n + 5, 3 * k + 8)),
     "no K": Scene("nnn", "bias", lambda m, n, k: (19, 21, 0)),
@@ -204,6 +207,7 @@ def _cuda_matmul(card):
     tilings.append(("bf16x3", multistage.Tiling(64)))
     if card.arch == 90:
         tilings += [(form, tiling) for form in TILINGS for tiling in TILINGS[form]]
+        tilings += [(form, tiling) for form in ("float16", "bfloat16") for tiling in SHIFTED]
 
     def offers():
         # Each tiling meets the scenes in its own order, which spreads those that are kept.
@@ -221,7 +225,7 @@ def _cuda_matmul(card):
             if case.op != "matmul" and (isinstance(tiling, multistage.Tiling) or "16" not in form):
                 continue
             if isinstance(tiling, multistage.Tiling):
-                if "skewed" not in name:
+                if "shifted" not in name and "skewed" not in name:
                     yield case, {*instances(case), (FORMATS[form][0].itemsize, tiling, name)}
             elif _may_take(case):
                 (step,) = (each for each in cuda_plan(case).steps if "sm90_general" in each.kernel)
@@ -285,8 +289,12 @@ def _odd_matmul(card):
         ]:
             scene = Scene(layouts, "bias", lambda *given: given, batch=(2,))
             yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
-        kept, few = chunked._replace(epilogue="relu keep"), replace(card, num_sms=2)
+        kept, shifted = chunked._replace(epilogue="relu keep"), chunked._replace(layouts="onn")
+        few = replace(card, num_sms=SHIFTED[0].cluster_size)
         yield _matmul("cuda", "bfloat16", "kept chunks", kept, (9, 21, 1032), few, None)
+        yield _matmul(
+            "cuda", "float16", "shifted chunks", shifted, (248, 24, 1032), few, SHIFTED[0]
+        )
 
 
 def _triton_matmul(card):

@@ -71,7 +71,7 @@ def readable(
 
 def _is_readable(view: View, rows: int, product: Product, by_tma: bool, k_major: bool) -> bool:
     k = product.k
-    if product.format != "bf16x3" and has_loadable_rows(view, rows, k, by_tma):
+    if view.boundary or (product.format != "bf16x3" and has_loadable_rows(view, rows, k, by_tma)):
         return True
     may_transpose = view.itemsize == 2 and not k_major and is_transposed(view, k)
     return may_transpose and has_loadable_rows(view.transposed(), k, rows, by_tma)

@@ -75,8 +75,8 @@ CASES = {
     "one stage, two batch axes": (BFLOAT, "nn", (2, 2), 1100, 2408, 64, "bias residual", 0),
     "bias on the largest tiles": (HALF, "nn", (3,), 1501, 2402, 200, "bias gelu", 0),
     "general epilogue": (HALF, "tn", (), 701, 1303, 130, "bias gelu_tanh residual", 0),
-    "unaligned a": (HALF, "nn", (), 2048, 1024, 333, "bias gelu residual", 0),
-    "unaligned a in chunks": (BFLOAT, "nn", (), 3072, 760, 8301, "bias", 0),
+    "shifted a": (HALF, "nn", (), 2048, 1024, 333, "bias gelu residual", 0),
+    "shifted a in chunks": (BFLOAT, "nn", (), 3072, 760, 8301, "bias", 0),
     "chunks, two batch axes": (HALF, "tn", (2, 3), 136, 120, 2120, "bias silu residual", 0),
     "thin": (BFLOAT, "ot", (3,), 301, 21, 1111, "bias gelu", 1),
     "tiny": (HALF, "to", (5, 3), 3, 4, 1111, "bias relu residual", 1),
@@ -106,10 +106,10 @@ CASES = {
     "fp32, wide": (FLOAT, "nn", (), 9, 300, 30, "bias", 0),
     "fp32, dots": (FLOAT, "nn", (11,), 2, 2, 1301, "", 0),
     "fp32, short": (FLOAT, "tn", (), 333, 100, 21, "", 0),
-    "unaligned by its offset": (BFLOAT, "ot", (), 1000, 2048, 136, "", 0),
+    "shifted by its offset": (BFLOAT, "ot", (), 1000, 2048, 136, "", 0),
     "skewed out": (BFLOAT, "nt", (), 2048, 1501, 136, "bias relu", 0),
     "skewed by its offset": (HALF, "nt", (), 1000, 2048, 64, "", 5),
-    "unaligned a and skewed out": (HALF, "on", (), 3072, 1203, 71, "", 1),
+    "shifted a and skewed out": (HALF, "on", (), 3072, 1203, 71, "", 1),
     "rows in unequal classes": (BFLOAT, "nn", (), 2301, 3001, 2803, "bias", 0),
     "fp32": (FLOAT, "nn", (2,), 1300, 2100, 300, "", 0),
     "fp32, fused": (FLOAT, "tt", (), 131, 77, 129, "bias silu residual", 1),
@@ -133,7 +133,7 @@ def test_every_tiling_gives_the_same_bits(case):
 
 
 @pytest.mark.parametrize(
-    "case", ["ragged nt", "ragged M", "few rows", "packed", "unaligned a and skewed out"]
+    "case", ["ragged nt", "ragged M", "few rows", "packed", "shifted a and skewed out"]
 )
 def test_every_tiling_can_keep_the_activations_input(case):
     if card_of(torch.device("cuda", 0)).arch != 90:
@@ -169,7 +169,7 @@ def test_each_tiling_alone_leaves_no_gap():
         assert result.eq(65).all(), tiling
 
 
-def test_an_unaligned_row_takes_nothing_from_its_neighbours():
+def test_a_shifted_row_takes_nothing_from_its_neighbours():
     a = torch.ones(2048, 77, dtype=HALF, device="cuda")
     a[1::2] = torch.inf
     for _, result in each_result(a, a.new_ones(77, 1024)):

@@ -69,23 +69,23 @@ def test_aligned_operands_are_read_in_place(card, a_transposed, b_transposed):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "b_transposed", "packed", "margin"),
+    ("m", "n", "k", "b_transposed", "packed", "shifted", "margin"),
     [
-        (4096, 768, 50257, False, ["a"], 0),
-        (4096, 50257, 768, True, [], 15),
-        (4096, 50257, 768, False, ["b"], 15),
-        (4095, 4095, 4095, False, ["ab"], 0),
-        (4095, 4095, 2047, False, ["ab"], 0),  # The rows fall into unequal classes.
-        (4096, 16384, 2049, False, ["a"], 0),
-        (16, 768, 50257, False, ["a"], 0),
+        (4096, 768, 50257, False, [], True, 0),
+        (4096, 50257, 768, True, [], False, 15),
+        (4096, 50257, 768, False, ["b"], False, 15),
+        (4095, 4095, 4095, False, ["ab"], False, 0),
+        (4095, 4095, 2047, False, ["ab"], False, 0),  # The rows fall into unequal classes.
+        (4096, 16384, 2049, False, ["a"], False, 0),
+        (16, 768, 50257, False, ["a"], False, 0),
     ],
 )
-def test_unaligned_matrices_are_skewed_or_packed(m, n, k, b_transposed, packed, margin):
+def test_unaligned_matrices_are_skewed_or_packed(m, n, k, b_transposed, packed, shifted, margin):
     problem = problem_of(matrix(m, k), matrix(k, n, transposed=b_transposed))
     *first, product = (each for each in plan(problem, H100).steps if "reduce" not in each.kernel)
     sources = [[each.name for each in step.buffers[::2]] for step in first if "pack" in step.kernel]
     assert ["".join(names) for names in sources] == packed
-    assert product.settings["margin"] == margin
+    assert (product.kernel.endswith("shifted"), product.settings["margin"]) == (shifted, margin)
 
 
 def test_no_asynchronous_copy_reads_part_of_a_tensors_vector():

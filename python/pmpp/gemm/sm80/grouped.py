@@ -53,7 +53,7 @@ def _plan(problem: GroupedProblem, divides: Divides, side: int) -> Plan:
         )
     steps: list[Step] = []
     scratch_bytes = 0
-    # The kernel takes two batch dimensions, and only a dense gated product can have more.
+    # The kernel walks two batch dimensions, and only a dense gated product can have more.
     for index in itertools.product(*map(range, problem.batch[2:])):
         scratch = Scratch()
         steps += _steps(problem, index, divides, side, scratch)

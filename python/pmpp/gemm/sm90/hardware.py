@@ -14,7 +14,7 @@ def tensor_layout(
     strides: tuple[int, int],
     box: tuple[int, int, int],
 ) -> tuple[int, ...]:
-    """The fields of a `TensorMapEncoder`: three dimensions as given, and then the batch's two.
+    """The fields of a `TensorLayout` of five dimensions: three as given, and then the batch's two.
 
     The first dimension is contiguous. TMA wants a valid stride even where the size is one.
     """

@@ -18,6 +18,7 @@ class Consumer {
                                       int warp)
       : params_(params),
         pipeline_(pipeline),
+        shared_(shared),
         epilogue_(params, shared, warp),
         index_(warp / 4),
         first_row_(params.ping_pong ? 0 : index_ * 64 * Shape::kAtoms),
@@ -43,7 +44,9 @@ class Consumer {
       }
       const bool other_follows = params_.ping_pong && work + scheduler.stride < count;
       const KSlice slice(params_, origin);
-      if constexpr (Format::kComponents > 1) {
+      if constexpr (Shape::kShifts) {
+        mainloop_shifted(acc, slice, origin.inner);
+      } else if constexpr (Format::kComponents > 1) {
         mainloop_bf16x3(acc, slice.steps);
       } else {
         mainloop(acc, slice.steps, other_follows);
@@ -54,8 +57,9 @@ class Consumer {
       } else if constexpr (Format::kIs16Bit) {
         epilogue_.hold(acc, origin);
         const bool staging_is_free = !params_.epilogue.residual.data;
-        // The tile is stored during the next tile's main loop, if this consumer runs one at once.
-        if (!params_.ping_pong && staging_is_free && work + stride < count) continue;
+        if (Shape::kOverlapsEpilogue && !params_.ping_pong && staging_is_free &&
+            work + stride < count)
+          continue;
         epilogue_.write_all();
       }
       // ptxas assumes that the next tile's first wgmma reads these, though it overwrites them.
@@ -86,7 +90,7 @@ class Consumer {
       if (step > 0) release(previous);
       previous = pipeline_.empty();
       pipeline_.advance();
-      if constexpr (Format::kIs16Bit) {
+      if constexpr (Shape::kOverlapsEpilogue) {
         if (epilogue_.holding()) epilogue_.write_some();
       }
     } while (++step < steps);
@@ -94,10 +98,10 @@ class Consumer {
     ptx::wgmma_wait<0>();
     release(previous);
     ptx::pin(acc);
-    if constexpr (Format::kIs16Bit) epilogue_.write_all();
+    if constexpr (Shape::kOverlapsEpilogue) epilogue_.write_all();
   }
 
-  // This main loop waits for each group of wgmmas, and relies on the other consumer to
+  // This main loop and the next wait for each group of wgmmas, and rely on the other consumer to
   // keep the tensor cores busy.
   __device__ __forceinline__ void mainloop_bf16x3(Accumulators& total, int steps) {
     Accumulators carry = {};
@@ -114,6 +118,22 @@ class Consumer {
       release(pipeline_.empty());
     }
     Format::finish_sum(total, carry);
+  }
+
+  __device__ __forceinline__ void mainloop_shifted(Accumulators& acc, const KSlice& slice,
+                                                   int inner) {
+    const int shift = params_.a_skew.shift(inner);
+#pragma unroll 1
+    for (int step = slice.first; step < slice.first + slice.steps; ++step, pipeline_.advance()) {
+      pipeline_.consumer_wait();
+      uint32_t a[4][4];
+      const char* rows =
+          shared_ + (pipeline_.buffer() - pipeline_.buffers) + warp_row_ * kShiftedRowBytes;
+      read_shifted(a, rows, shift, params_.k - step * Shape::kStageK);
+      params_.loads[1].transposed ? stage().template multiply_registers<true>(acc, a)
+                                  : stage().template multiply_registers<false>(acc, a);
+      release(pipeline_.empty());
+    }
   }
 
   template <bool kTransposeA, bool kTransposeB>
@@ -138,6 +158,7 @@ class Consumer {
 
   const Params& params_;
   sm90::Pipeline pipeline_;
+  const char* const shared_;
   Epilogue<Shape> epilogue_;
   const int index_, first_row_, warp_row_;
   const uint32_t peer_;  // from this CTA's shared memory to that of the CTA that this lane signals

@@ -19,9 +19,13 @@ TmaLoad read_load(const Settings& settings, const std::string& operand) {
           get("inner"),      get("outer")};
 }
 
+Skew read_skew(const Settings& settings, const char* name) {
+  const auto fields = settings.integers(name);
+  return {int(fields.at(0)), int(fields.at(1)), int(fields.at(2))};
+}
+
 Params read_params(const Settings& settings) {
   const auto get = [&](const char* name) -> int { return settings.integer(name); };
-  const auto skew = settings.integers("out_skew");
   return {{},
           {read_load(settings, "a"), read_load(settings, "b")},
           TileScheduler(settings),
@@ -40,7 +44,9 @@ Params read_params(const Settings& settings) {
           get("staging_buffers"),
           get("barrier_offset"),
           static_cast<Store>(get("store")),
-          {int(skew.at(0)), int(skew.at(1)), int(skew.at(2))},
+          get("k"),
+          read_skew(settings, "a_skew"),
+          read_skew(settings, "out_skew"),
           DirectEpilogue(settings),
           static_cast<Activation>(get("second")),
           0};

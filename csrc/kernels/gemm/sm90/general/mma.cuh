@@ -51,6 +51,21 @@ struct StageMma {
     }
   }
 
+  // Adds the stage's product, with a in the registers that `read_shifted` filled, and waits for it.
+  template <bool kTransposeB>
+  __device__ __forceinline__ void multiply_registers(Accumulators& acc,
+                                                     uint32_t (&rows)[4][4]) const {
+#pragma unroll
+    for (auto& fragment : rows) ptx::pin(fragment);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      ptx::wgmma<Element, kTransposeB>(acc, rows[k], b_descriptor<kTransposeB>(0, k), true);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(acc);
+  }
+
   template <bool kTranspose>
   __device__ __forceinline__ uint64_t b_descriptor(int k_block, int k) const {
     constexpr int kRowBytes = kTranspose ? 2 * Shape::kPanel : kBlockKBytes;
@@ -60,5 +75,34 @@ struct StageMma {
                                               : k_block * Shape::kTileN * kBlockKBytes + 32 * k);
   }
 };
+
+// Reads the A fragments of one k_block, for a warp's 16 rows. Each row begins `shift` elements into
+// its line, whose pitch of 144 bytes spreads eight rows over all banks. Elements past the `left`
+// that remain of K belong to the next row, and may not be finite, so they become zeros.
+__device__ __forceinline__ void read_shifted(uint32_t (&to)[4][4], const char* rows, int shift,
+                                             int left) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t* const first =
+      reinterpret_cast<const uint32_t*>(rows + lane / 4 * kShiftedRowBytes) + lane % 4 + shift / 2;
+  const auto each = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      visit(to[i / 4][i % 4], first + i % 2 * 2 * kShiftedRowBytes + i / 2 * 4,
+            i / 2 * 8 + lane % 4 * 2);
+    }
+  };
+  if (shift % 2) {
+    each([](uint32_t& pair, const uint32_t* from, int) {
+      pair = __funnelshift_r(from[0], from[1], 16);
+    });
+  } else {
+    each([](uint32_t& pair, const uint32_t* from, int) { pair = *from; });
+  }
+  if (left < 64) {
+    each([&](uint32_t& pair, const uint32_t*, int k) {
+      pair &= k + 1 < left ? ~0u : k < left ? 0xffffu : 0;
+    });
+  }
+}
 
 }  // namespace pmpp::gemm::sm90_general

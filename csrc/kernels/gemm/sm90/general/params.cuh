@@ -12,14 +12,21 @@ namespace pmpp::gemm::sm90_general {
 
 using sm90::kWarpgroup;
 
+// How a's rows lie in memory. TMA can start a row only on a 16-byte boundary. For an unaligned row
+// it loads from the boundary before, 16 bytes more, and consumers shift the row into place in
+// registers.
+enum class Rows { kAligned, kShifted };
+constexpr int kShiftedRowBytes = kBlockKBytes + 16;
+
 // One consumer warpgroup's share of a tile: `kAtoms` wgmmas of 64×kTileN, one above the other. A
 // stage holds `kStageKBlocks` k_blocks of each operand: consecutive ones, or for bf16x3 the three
 // components of one.
-template <typename Format_, int kAtoms_, int kTileN_, int kStageKBlocks_>
+template <typename Format_, int kAtoms_, int kTileN_, int kStageKBlocks_, Rows kRows>
 struct Shape {
   using Format = Format_;
   using Element = typename Format::Element;
   static constexpr int kAtoms = kAtoms_, kTileN = kTileN_, kStageKBlocks = kStageKBlocks_;
+  static constexpr bool kShifts = kRows == Rows::kShifted;
 
   static constexpr int kStageK =
       kBlockKBytes / sizeof(Element) * kStageKBlocks / Format::kComponents;
@@ -29,6 +36,8 @@ struct Shape {
   static constexpr int kAccumulators = kAtoms * kTileN / 2;
   static_assert(kTileN % 32 == 0);
   static_assert(kAccumulators <= 128, "the epilogue needs the other registers");
+  // Whether a finished tile is stored during the next tile's main loop.
+  static constexpr bool kOverlapsEpilogue = Format::kIs16Bit && !kShifts;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kUsesSetmaxnreg = kAccumulators * Format::kComponents > 64;
 };
@@ -57,7 +66,7 @@ enum class Store {
   kDirect,  // by the direct epilogue, which takes any strides and types
 };
 
-// How TMA addresses an `out` whose rows are not 16-byte aligned. Every eighth row begins equally
+// How TMA addresses a matrix whose rows are not 16-byte aligned. Every eighth row begins equally
 // far from a boundary, so the planner treats each such class of rows as one matrix of a batch. A
 // row of the tensor map then holds one row of each class.
 struct Skew {
@@ -82,7 +91,8 @@ struct Params {
   int prefetch;  // stages that are prefetched into L2 before the PDL wait
   int staging_offset, staging_buffers, barrier_offset;
   Store store;
-  Skew out_skew;
+  int k;
+  Skew a_skew, out_skew;
   DirectEpilogue epilogue;
   // Unless this is none, a second output gets this function of `out`, in the same layout.
   Activation second;

@@ -86,6 +86,7 @@ class Producer {
     ptx::TmaCoord at = {load_.transposed ? row : k, (load_.transposed ? k : row) + share_ * share.y,
                         share_ * share.z, tile.inner * load_.inner, tile.outer * load_.outer};
     if (load_.panel_shift) at.z += at.x >> load_.panel_shift, at.x = 0;
+    if (Shape::kShifts && !is_b_) at.x += params_.a_skew.start(tile.inner) & ~params_.a_skew.mask;
     int offset = load_.offset + share_ * share.bytes;
     copy(offset, at);
 #pragma unroll 1

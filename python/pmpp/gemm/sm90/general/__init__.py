@@ -12,7 +12,7 @@ from pmpp.gemm.sm90.general.tiling import Tiling, candidates
 
 
 def arrange(product: Product, card: Card, scratch: Scratch) -> tuple[Product, list[Step]]:
-    """Skews the result and packs the operands, if TMA cannot address them as they are."""
+    """Skews or packs what TMA cannot address."""
     product, first = packed(skewed(product, card), scratch, by_tma=True)
     return in_row_classes(product), first
 

@@ -78,6 +78,7 @@ def _step(product: Product, tiling: Tiling, card: Card, slice_k: int, slices: in
         **{f"b_{name}": value for name, value in b.items()},
         "a_offset": 0,
         "b_offset": memory.a_bytes,
+        "a_skew": _skew(product.a),
         "out_skew": _skew(product.out),
         "out_map": out_map if store == Store.TMA else (),
         "store": store,
@@ -87,6 +88,7 @@ def _step(product: Product, tiling: Tiling, card: Card, slice_k: int, slices: in
         "tile_m": tiling.height,
         "consumers": tiling.consumers,
         "ping_pong": tiling.ping_pong,
+        "k": product.k,
         "k_steps": k_steps,
         "last_steps": ceil_div(product.k - (slices - 1) * slice_k, stage_k),
         "slices": slices,
@@ -103,13 +105,13 @@ def _step(product: Product, tiling: Tiling, card: Card, slice_k: int, slices: in
         settings.update(activation=0, second=ACTIVATIONS.index(product.activation))
         buffers.append(Buffer("second", product.out.buffer.offset))
     kernel = f"gemm_sm90_general_{product.format}_{tiling.rows}x{tiling.width}x{stage_k}"
-    return Step(kernel, buffers, settings)
+    return Step(kernel + "_shifted" * (product.a.boundary > 0), buffers, settings)
 
 
 def _lay_out(product: Product, tiling: Tiling, card: Card, needed: int) -> Memory:
     """As many stages as fit, up to `needed`. Staging gets what they leave."""
     a_rows = tiling.height
-    if not is_transposed(product.a, product.k):
+    if not product.a.boundary and not is_transposed(product.a, product.k):
         a_rows = min(a_rows, round_up(product.m, 8 * tiling.cluster[1]))
     a_bytes = stage_bytes(product.a, a_rows, tiling.stage_k)
     b_bytes = stage_bytes(product.b, tiling.width, tiling.stage_k)

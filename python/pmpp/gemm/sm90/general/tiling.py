@@ -71,12 +71,15 @@ TILINGS = {
         Tiling(64, 256, 32, consumers=2, cluster=(2, 1)),
     ),
 }
+#: For a skewed `a`, whose rows the consumers shift into place. Each row takes two requests to L2,
+#: so multicast pays.
+SHIFTED = (Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
     """Every tiling that can compute `product`. Ping-pong cannot take K in slices."""
     most = 1 if product.margin else max_splits(product)
-    for tiling in TILINGS[product.format]:
+    for tiling in SHIFTED if product.a.boundary else TILINGS[product.format]:
         if product.k <= product.chunk or not tiling.ping_pong:
             yield tiling
         if most > 1 and not tiling.ping_pong:

@@ -1,5 +1,6 @@
 """How TMA sees a matrix, and how it brings an operand's tiles to shared memory."""
 
+from pmpp.core.geometry import VECTOR_BYTES
 from pmpp.core.plan import Settings
 from pmpp.gemm.packing import is_transposed
 from pmpp.gemm.product import K_BLOCK_BYTES, Product, View
@@ -14,7 +15,7 @@ def tensor_map(
     box: tuple[int, int, int],
     counts_panels: bool = False,
 ) -> tuple[int, ...]:
-    """A tensor map whose third dimension counts bf16x3 components, or panels of columns."""
+    """A `TensorLayout` whose third dimension counts bf16x3 components, or panels of columns."""
     depth, stride = (3 if view.component else 1), view.component
     if counts_panels:
         columns, depth, stride = box[0], columns // box[0], box[0] * view.itemsize
@@ -27,7 +28,8 @@ def tensor_map(
 
 def stage_bytes(view: View, loaded: int, stage_k: int) -> int:
     """An operand's part of a stage, for tiles of `loaded` rows."""
-    return loaded * stage_k * view.itemsize * (3 if view.component else 1)
+    row_bytes = stage_k * view.itemsize + (VECTOR_BYTES if view.boundary else 0)
+    return loaded * row_bytes * (3 if view.component else 1)
 
 
 def tma_load(
@@ -38,7 +40,7 @@ def tma_load(
     A stage holds the operand as panels, each one swizzled row wide. `sharers` CTAs of a cluster
     need the same tile, and each multicasts its share.
     """
-    transposed = is_transposed(view, product.k)
+    transposed = not view.boundary and is_transposed(view, product.k)
     if transposed:
         matrix, extents = view.transposed(), (product.k, rows)
         width, height, panels = panel, stage_k, loaded // panel
@@ -68,6 +70,6 @@ def tma_load(
         "sharers": sharers,
         "next_box": (panel_bytes, 0, 0, 1) if view.component else (panel_bytes, width, 0, 0),
         "next_share": next_share,
-        "inner": view.inner != 0,
+        "inner": view.inner != 0 and not view.boundary,
         "outer": view.outer != 0,
     }

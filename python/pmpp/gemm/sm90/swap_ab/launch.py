@@ -175,7 +175,7 @@ def _layout(view: View, product: Product, found: _Map) -> tuple[int, ...]:
 
 
 def _out_layout(product: Product, rows: int) -> tuple[int, ...]:
-    """The tensor map for a subtile of the result with that many rows, if it has any."""
+    """The `TensorLayout` for a subtile of the result with that many rows, if it has any."""
     found = _Map((product.n, product.m, 1), (product.out.row, 0), (ATOM, rows, 1))
     return _layout(product.out, product, found) if rows else ()
 
