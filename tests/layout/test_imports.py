@@ -123,4 +123,4 @@ def test_this_torch_has_each_private_name(name):
                 eval(used, vars(module))
             except AttributeError:  # A module, or a name in one, that is imported when needed.
                 holder, _, last = used.rpartition(".")
-                assert hasattr(importlib.import_module(holder), last)
+                assert hasattr(__import__(holder, fromlist=[last]), last)

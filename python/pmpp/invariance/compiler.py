@@ -8,44 +8,25 @@ from pathlib import Path
 from pmpp.invariance import state
 from pmpp.registration.after_import import after_import
 
-#: Holds what undoes the compiler's settings, while the mode is installed.
-_undo: list[contextlib.ExitStack] = []
-_is_loaded = False
-
-
-def install(undo: contextlib.ExitStack) -> None:
-    """Does nothing to a process until it imports Dynamo, which takes seconds."""
-    _undo.append(undo.enter_context(contextlib.ExitStack()))
-    undo.callback(_undo.clear)
-    if _is_loaded:
-        _apply()
-    else:
-        _await_compiler()
-
 
 @functools.cache
-def _await_compiler() -> None:
-    after_import("torch._dynamo", _on_loaded)
+def await_compiler() -> None:
+    """Does nothing to a process until it imports Dynamo, which takes seconds."""
+    after_import("torch._dynamo", _guard_graphs)
 
 
-def _on_loaded() -> None:
-    global _is_loaded
+def _guard_graphs() -> None:
     from pmpp.torch_private import compiler_state
 
-    compiler_state.guard_every_graph(state.is_batch_invariant_enabled, "pmpp.batch_invariant")
-    _is_loaded = True
-    _apply()
-
-
-def _apply() -> None:
-    from pmpp.torch_private import compiler_state
-
-    for undo in _undo:
+    def install(undo: contextlib.ExitStack) -> None:
         # Graphs on disk are found by what Dynamo traced, which the routes come after.
         tag = f"pmpp-invariant-{_digest_of_routes()}"
         undo.enter_context(compiler_state.tagged_graphs(tag, state.is_batch_invariant_enabled))
         # Otherwise a fused value skips its rounding, and what is fused follows the shapes.
         undo.enter_context(compiler_state.eager_rounding(state.is_batch_invariant_enabled))
+
+    compiler_state.guard_every_graph(state.is_batch_invariant_enabled, "pmpp.batch_invariant")
+    state.add_installer(install)
 
 
 @functools.cache
