@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from pmpp import cli
-from pmpp.bench import precompile, timing
+from pmpp.bench import timing
 from pmpp.bench.case import Measurement, WrongResult, compare
-from pmpp.bench.groups import CASES, GROUPS
+from pmpp.bench.groups import GROUPS
 from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Memory, Speed, Time
 
+CASES = {case.name: case for group in GROUPS for case in group.cases}
 MICROSECONDS = {"cuda": 4, "triton": 8, "auto": 5, "eager": 20, "compiled": 10, "torchvision": 75}
 
 
@@ -66,8 +67,6 @@ def bench(monkeypatch, tmp_path):
     """Runs the command; returns its exit code and what it saved."""
     monkeypatch.setattr(cli.bench, "Machine", TinyMachine)
     monkeypatch.setattr(cli.health, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(precompile, "_room_for_workers", lambda: 0)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("PMPP_BACKEND", raising=False)
 
     def run(*arguments):

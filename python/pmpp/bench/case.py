@@ -79,10 +79,6 @@ class Case:
         missing = [name for name in self.packages if not importlib.util.find_spec(name)]
         return f"it needs `pip install {' '.join(missing)}`" if missing else None
 
-    def precompile_job(self, machine: Machine) -> Callable[[Machine], object] | None:
-        """What a worker process can run to fill the compilers' caches for this case."""
-        return None
-
     def measure(self, machine: Machine, result: Measurement) -> None:
         raise NotImplementedError
 

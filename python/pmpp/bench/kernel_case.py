@@ -10,7 +10,6 @@ import torch
 from pmpp.bench import timing
 from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.machine import OURS, Machine
-from pmpp.catalog import OPS
 
 #: Below this, the 4 µs that events add would hide real differences.
 SHORT_SECONDS = 60e-6
@@ -77,12 +76,6 @@ class KernelCase(Case):
         for seconds in result.seconds, result.cold_seconds:
             if shared and seconds:
                 seconds["auto"] = seconds[behind_auto]
-
-    def precompile_job(self, machine: Machine) -> Callable[[Machine], object] | None:
-        names = set(self.backends) & set(machine.backends)
-        if "triton" in names or ("auto" in names and OPS[self.name.split()[0]].cuda is None):
-            return lambda machine: self.ours(*self.operands(machine), backend="triton")
-        return None
 
     def _contenders(self, machine: Machine) -> dict[str, Function]:
         functions: dict[str, Function] = {

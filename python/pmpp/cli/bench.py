@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from pmpp.bench import precompile, saved
+from pmpp.bench import saved
 from pmpp.bench.groups import GROUPS, matmul
 from pmpp.bench.machine import OURS, Machine
 from pmpp.bench.report import Report, Section
@@ -125,10 +125,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
         if arguments.json:
             output.write(arguments.json, saved.encode(report))
 
-    note("Compiling kernels...")
-    cases = dict.fromkeys(case.name for group in groups for case in group.cases)
-    with precompile.in_background(cases, machine):
-        machine = replace(machine, backends=_usable(backends, required=bool(arguments.backend)))
+    machine = replace(machine, backends=_usable(backends, required=bool(arguments.backend)))
     return run_groups(groups, machine, save)
 
 

@@ -20,4 +20,3 @@ _MODULES = (
     *(vadd, grayscale, sweeps, matmul, host, cpu, submissions),
 )
 GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)
-CASES = {case.name: case for group in GROUPS for case in group.cases}

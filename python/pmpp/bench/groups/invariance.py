@@ -55,14 +55,6 @@ class CompiledCase(ModeCase):
     def why_skipped(self, machine: Machine) -> str | None:
         return super().why_skipped(machine) if machine.compiled else "it needs the compiler"
 
-    def precompile_job(self, machine: Machine) -> Callable[[Machine], None] | None:
-        return None if self.why_skipped(machine) else self._precompile
-
-    def _precompile(self, machine: Machine) -> None:
-        work = self.work(machine, self.shape.build(machine, num_hidden_layers=1).eval(), self.batch)
-        work()
-        pmpp.batch_invariant()(work)()
-
     def time(self, machine: Machine, work: Work) -> tuple[str, dict[str, float]]:
         calls = {"auto": [pmpp.batch_invariant()(work)], self.peer: [work]}
         return "graph", machine.timers.graph(calls)
