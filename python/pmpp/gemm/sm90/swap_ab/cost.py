@@ -83,7 +83,10 @@ def nanoseconds(load: Load, costs: Resources = COSTS) -> Any:
     hidden = mainloop + epilogue - overlapped(3, mainloop, epilogue)
     tile = mainloop + epilogue - load.overlaps_epilogue * hidden
     start = time.launches + time.ctas + time.clustered
-    return start + overlapped(3, (load.waves - 1) * tile + mainloop, time.dram_bytes) + epilogue
+    total = start + overlapped(3, (load.waves - 1) * tile + mainloop, time.dram_bytes) + epilogue
+    # After a millisecond the power limit lowers the clock, the more so the more a tile fetches.
+    rows_per_mma = load.used.l2_rows / load.used.ctas / load.used.mma
+    return total * (1 + 0.15 * rows_per_mma * np.clip(total / 1e6 - 1, 0, 1))
 
 
 def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
