@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import assert_same_bits
 from support.reduce import ORACLES, PARAMETERS
 
 from pmpp.core.card import H100
@@ -161,3 +162,17 @@ def test_plans_cover_every_element_with_a_legal_launch(kind):
 def test_bad_input(x, options, error, message):
     with pytest.raises(error, match=message):
         torch.ops.pmpp._reduce(x, **{"kind": "sum", "dim": 0, **options})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_mean_is_accurate_and_the_same_in_any_order(device, dim):
+    x = (torch.randn(9, 3000) + 1) * torch.logspace(-12, 16, 9)[:, None]
+    x[0], x[1, 0], x[2, 0], x[3, 0] = 0, torch.nan, torch.inf, -torch.inf
+    x[4, :2] = torch.tensor([torch.inf, -torch.inf])
+    x = torch.cat([x, torch.randn(3, 3000).mul(3).exp() * 1e-12, torch.full((1, 3000), 3e38)])
+    found = reduce(x.movedim(1, dim).contiguous().to(device), "mean", dim).cpu()
+    torch.testing.assert_close(
+        found.double(), x.double().mean(1), rtol=1e-6, atol=0, equal_nan=True
+    )
+    assert_same_bits(reduce(x[:, torch.randperm(3000)], "mean", 1), found)

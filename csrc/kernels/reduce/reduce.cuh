@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "softmax_sum.cuh"
+#include "fixed_point.cuh"
 #include "tree.cuh"
 
 namespace pmpp::reduce {
@@ -14,7 +14,7 @@ namespace {
 
 // Each enum is in the order of its names in `prepare_reduce`.
 enum class Centre { kNone, kMean, kMax, kGiven };
-enum class Term { kValue, kMax, kSquare, kAbs, kPower, kExp, kFixedPointExp };
+enum class Term { kValue, kMax, kSquare, kAbs, kPower, kExp, kFixedPointExp, kFixedPoint };
 enum class Finish { kNone, kSqrt, kRoot, kLog, kSoftmax, kLogSoftmax };
 
 struct ReduceParams {
@@ -144,6 +144,20 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+// A kernel of its own, since `reduce_rows` has no register to spare. Its rows are never split.
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kMaxThreads)
+    mean_rows(const __grid_constant__ ReduceParams params) {
+  ptx::pdl_launch_dependents();
+  const bool has_row = params.map.row() < params.rows.count;
+  const Offsets offsets = params.rows[has_row ? params.map.row() : 0];
+  const T* const x = static_cast<const T*>(params.x) + offsets.x;
+  const Row<T, kWidth> row(x, has_row ? params.length : 0, params.x_stride);
+  ptx::pdl_wait();
+  const float mean = fixed_point_mean(row, params.map, params.divisor);
+  if (has_row && params.map.lane() == 0) params.out.store(offsets.out, mean);
+}
+
 template <typename Choice>
 Choice choose(const Settings& settings, const char* name, std::initializer_list<const char*> all) {
   const auto found = std::find(all.begin(), all.end(), settings.word(name));
@@ -160,8 +174,9 @@ Step prepare_reduce(const Settings& settings) {
       Output(settings),
       {small("log2_lanes"), small("log2_lane_stride"), small("log2_leaves")},
       choose<Centre>(settings, "centre", {"none", "mean", "max", "given"}),
-      choose<Term>(settings, "term",
-                   {"value", "max", "square", "abs", "power", "exp", "fixed_point_exp"}),
+      choose<Term>(
+          settings, "term",
+          {"value", "max", "square", "abs", "power", "exp", "fixed_point_exp", "fixed_point"}),
       choose<Finish>(settings, "finish", {"none", "sqrt", "root", "log", "softmax", "log_softmax"}),
       small("log2_splits"),
       settings.integer("length"),
@@ -170,7 +185,9 @@ Step prepare_reduce(const Settings& settings) {
       small("zeroes_infinite_centre") != 0,
       small("subtracts_first") != 0};
   const int threads = small("threads");
-  const Launcher launch(reduce_rows<T, kWidth>, settings.integer("blocks"), threads,
+  const auto kernel =
+      planned.term == Term::kFixedPoint ? mean_rows<T, kWidth> : reduce_rows<T, kWidth>;
+  const Launcher launch(kernel, settings.integer("blocks"), threads,
                         threads * std::max(kWidth * sizeof(float), sizeof(uint64_t)));
   const double divisor = settings.integer("divisor");
   return [=, subtracts_correction = small("subtracts_correction")](const Call& call) {

@@ -34,8 +34,10 @@ KINDS = {
 }
 #: The kinds whose result has the input's shape.
 ELEMENTWISE = ("softmax", "log_softmax", "cumsum")
-#: The longest softmax whose exponentials are summed in fixed point, and the integer for 1.0.
-MAX_FIXED_POINT_LENGTH, FIXED_POINT_SCALE = 1 << 23, 2.0**39
+#: A sum in fixed point keeps this many bits below its largest term, which is as good as fp32's.
+FIXED_POINT_BITS = 39
+#: The longest rows that are summed so. A longer mean is split among CTAs, and summed in a tree.
+MAX_FIXED_POINT_SOFTMAX, MAX_FIXED_POINT_MEAN = 1 << 23, 1 << 13
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,14 @@ from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
-from pmpp.problems.reduce import ELEMENTWISE, KINDS, MAX_FIXED_POINT_LENGTH, Kind, ReduceProblem
+from pmpp.problems.reduce import (
+    ELEMENTWISE,
+    KINDS,
+    MAX_FIXED_POINT_MEAN,
+    MAX_FIXED_POINT_SOFTMAX,
+    Kind,
+    ReduceProblem,
+)
 
 #: The most axes that may be kept. The kernels take one more, for the splits of a row.
 MAX_RANK = 6
@@ -26,7 +33,8 @@ _MIN_THREADS = 128
 #: Leaves per thread when the card is full anyway. More leaves need fewer exchanges among threads,
 #: while fewer keep a row in L1 for its second pass.
 _LOG2_LEAVES = {"one pass": 2, "two passes": 0}
-#: Beyond this many elements per CTA, splitting the rows repays its extra launches.
+#: Beyond this many elements per CTA, splitting the rows repays its extra launches. A warp of the
+#: longest means in fixed point stays within it, so they are never split.
 _MAX_CTA_ELEMENTS = 1 << 18
 #: With this many threads per SM, the card counts as full.
 _THREADS_PER_SM = 1024
@@ -51,8 +59,10 @@ def plan(problem: ReduceProblem, card: Card) -> Plan:
     if log2_splits := _log2_splits(problem, rows, card):
         return _split_plan(problem, log2_splits, card)
     kind, x = KINDS[problem.kind], Buffer("x")
-    if problem.kind in ELEMENTWISE and problem.length <= MAX_FIXED_POINT_LENGTH:
+    if problem.kind in ELEMENTWISE and problem.length <= MAX_FIXED_POINT_SOFTMAX:
         kind = kind._replace(term="fixed_point_exp")
+    if problem.kind == "mean" and problem.length <= MAX_FIXED_POINT_MEAN:
+        kind = kind._replace(term="fixed_point")
     settings = {**_initial_settings(problem), **_final_settings(problem, kind)}
     return Plan([_reduce(problem, rows, kind, (x, Buffer("out"), x), card, settings)])
 

@@ -2,7 +2,12 @@
 
 import torch
 
-from pmpp.problems.reduce import ELEMENTWISE, FIXED_POINT_SCALE, MAX_FIXED_POINT_LENGTH
+from pmpp.problems.reduce import (
+    ELEMENTWISE,
+    FIXED_POINT_BITS,
+    MAX_FIXED_POINT_MEAN,
+    MAX_FIXED_POINT_SOFTMAX,
+)
 
 
 def tree_sum(terms: torch.Tensor) -> torch.Tensor:
@@ -19,6 +24,25 @@ def tree_sum(terms: torch.Tensor) -> torch.Tensor:
     return terms + 0.0  # A sum of negative zeros is positive, with or without padding.
 
 
+def fixed_point_mean(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """Of fp32 values, with `dim` kept. They are summed as integers, in units set by the largest.
+
+    The order of that sum does not matter, so Inductor may fuse it with its neighbours. A norm layer
+    is then one kernel, where around an opaque reduction it would be three.
+    """
+    highest, lowest = x.amax(dim, keepdim=True), x.amin(dim, keepdim=True)
+    largest = torch.maximum(highest.abs(), lowest.abs())
+    unit = ((largest.view(torch.int32) >> 23) - FIXED_POINT_BITS).clamp(1, 253)  # Biased.
+    total = (x * _from_exponent(254 - unit)).long().sum(dim, keepdim=True).float()
+    # Divided by a number, it would be multiplied by that number's rounded reciprocal.
+    finite = total / torch.full_like(total, x.shape[dim]) * _from_exponent(unit)
+    return finite.where(largest.isfinite(), highest + lowest)
+
+
+def _from_exponent(biased: torch.Tensor) -> torch.Tensor:
+    return (biased << 23).view(torch.float32)
+
+
 def formula(
     x: torch.Tensor, *, kind: str, dim: int, keepdim: bool, widen: bool, parameter: float
 ) -> torch.Tensor:
@@ -33,8 +57,10 @@ def _along_last(x: torch.Tensor, kind: str, parameter: float) -> torch.Tensor:
         return x if kind in ELEMENTWISE else x.sum(-1, keepdim=True)
     if kind == "cumsum":  # The one kind whose order is not the kernel's.
         return x.double().cumsum(-1).float()
-    if kind in ("sum", "mean"):
-        return tree_sum(x) / length if kind == "mean" else tree_sum(x)
+    if kind == "sum":
+        return tree_sum(x)
+    if kind == "mean":
+        return fixed_point_mean(x, -1) if length <= MAX_FIXED_POINT_MEAN else tree_sum(x) / length
     if kind == "mean_square":
         return tree_sum(x.square()) / length
     if kind in ("var", "std"):
@@ -52,9 +78,9 @@ def _along_last(x: torch.Tensor, kind: str, parameter: float) -> torch.Tensor:
         centre = centre.masked_fill(centre.isinf(), 0)
         return tree_sum((x - centre).exp()).log() + centre
     exps = (x - centre).exp()
-    if length <= MAX_FIXED_POINT_LENGTH:  # The largest exponential is one, or NaN.
-        fixed = (exps * FIXED_POINT_SCALE).round().long().sum(-1, keepdim=True)
-        total = fixed.float() / FIXED_POINT_SCALE * exps.amax(-1, keepdim=True)
+    if length <= MAX_FIXED_POINT_SOFTMAX:  # The largest exponential is one, or NaN.
+        fixed = (exps * 2.0**FIXED_POINT_BITS).round().long().sum(-1, keepdim=True)
+        total = fixed.float() / 2.0**FIXED_POINT_BITS * exps.amax(-1, keepdim=True)
     else:
         total = tree_sum(exps)
     return exps * total.reciprocal() if kind == "softmax" else x - centre - total.log()
