@@ -2,6 +2,7 @@
 
 import sys as _sys
 
+from pmpp import compiler as _compiler
 from pmpp import kernelbot, nn
 from pmpp.catalog import ALL as _ALL
 from pmpp.catalog import register as _register
@@ -15,6 +16,7 @@ from pmpp.ops.grayscale.op import grayscale
 from pmpp.ops.grouped.function import grouped_matmul
 from pmpp.ops.matmul.function import matmul
 from pmpp.ops.vadd.op import vadd
+from pmpp.registration.after_import import after_import as _after_import
 
 __all__ = [
     "batch_invariant",
@@ -32,6 +34,7 @@ __all__ = [
 
 for _op in _ALL:
     _register(_op)
+_after_import("torch._inductor.compile_fx", _compiler.install)
 
 # Pickles from when each op was one module name these as, for example, `pmpp.ops.vadd.vadd`.
 for _function in grayscale, matmul, vadd:

@@ -9,7 +9,7 @@ from pmpp.ops.gated import op as gated
 from pmpp.ops.grayscale import op as grayscale
 from pmpp.ops.grouped import op as grouped
 from pmpp.ops.grouped import over_k
-from pmpp.ops.matmul import activated
+from pmpp.ops.matmul import activated, joined
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
 from pmpp.ops.reduce import op as reduce
@@ -23,6 +23,7 @@ ALL = (
     grayscale.OP,
     matmul.OP,
     activated.OP,
+    joined.OP,
     grouped.OP,
     over_k.OP,
     gated.OP,

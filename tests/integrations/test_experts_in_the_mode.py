@@ -12,7 +12,8 @@ from support.matmul import DTYPES
 from support.tiny_models import MIXTURES, build, in_steps, new_cache, padded, sequences
 
 import pmpp
-from pmpp.integrations.transformers import invariant_experts, mode
+from pmpp.integrations.transformers import invariant_experts
+from pmpp.invariance import warning
 
 pytestmark = pytest.mark.filterwarnings("error:pmpp")
 
@@ -46,7 +47,7 @@ def test_only_threads_in_the_mode_are_pinned(name, device):
 def test_fp8_experts_are_pinned_and_warn_once(compiled, device, monkeypatch):
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
     registry = fp8.ALL_FP8_EXPERTS_FUNCTIONS
-    monkeypatch.setattr(mode, "WARNED", set())
+    monkeypatch.setattr(warning, "WARNED", set())
 
     def mark_if_grouped(x):
         return x + (registry.get_interface("batched_mm", None) is registry["grouped_mm"])

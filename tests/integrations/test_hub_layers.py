@@ -17,7 +17,8 @@ from support.invariance import device, pmpp_calls  # noqa: F401
 from support.tiny_models import build
 
 import pmpp
-from pmpp.integrations.transformers import hub_layers, mode
+from pmpp.integrations.transformers import hub_layers
+from pmpp.invariance import warning
 
 kernels = pytest.importorskip("kernels")
 
@@ -174,14 +175,14 @@ def test_a_layer_with_no_torch_forward_keeps_its_kernel_and_warns(plain, monkeyp
     hub_kernels.register_kernel_replacements_and_fusions(type(plain), plain.config, config)
     with kernels.use_kernel_mapping({"HubNorm": {device: Repository(HubNorm)}}):
         layer, x = kernelized(layout(), device), torch.randn(4, device=device)
-    monkeypatch.setattr(mode, "WARNED", set())
+    monkeypatch.setattr(warning, "WARNED", set())
     with pmpp.batch_invariant(), pytest.warns(RuntimeWarning, match="HubNormLayout runs its Hub"):
         assert layer(x).equal(x.tanh())
 
 
 def test_an_unknown_version_of_kernels_gets_a_warning(plain, monkeypatch, device):
     monkeypatch.delattr(hub_layers._installer(), "_CACHED_LAYER")
-    monkeypatch.setattr(mode, "WARNED", set())
+    monkeypatch.setattr(warning, "WARNED", set())
     expected = logits(plain, device)
     with pytest.warns(RuntimeWarning, match="cannot turn off the Hub"), pmpp.batch_invariant():
         torch.testing.assert_close(logits(plain, device), expected, atol=1e-4, rtol=0)

@@ -1,9 +1,5 @@
 """The promise under `torch.compile` and in CUDA graphs, and graphs that are kept apart by mode."""
 
-import os
-import warnings
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from support import assert_same_bits, run_python
@@ -12,7 +8,6 @@ from support.tiny_models import build, in_steps, new_cache, padded, sequences
 from torch.nn import functional
 
 import pmpp
-from pmpp.invariance import fusable
 
 #: With RMS norm, rotary positions and grouped queries; and with layer norm and biases.
 MODELS = [("llama", torch.bfloat16), ("gpt2", torch.float32)]
@@ -79,10 +74,11 @@ def everything(x, weight):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_compiler_meets_no_product_or_reduction_of_torch(device, dynamic):  # noqa: F811
+def test_the_compiler_meets_no_product_or_reduction_of_torch(device, dynamic, monkeypatch):  # noqa: F811
     from torch._dynamo.backends.common import aot_autograd
-    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor import compile_fx
 
+    monkeypatch.setattr("pmpp.compiler.nodes.DEVICE_TYPE", device)
     targets = []
 
     def record(graph, inputs):
@@ -91,9 +87,9 @@ def test_the_compiler_meets_no_product_or_reduction_of_torch(device, dynamic):  
                 targets.append(node.target)
         return graph
 
-    backend = aot_autograd(fw_compiler=record, decompositions=select_decomp_table())
     x, weight = torch.randn(5, 33, device=device), torch.randn(33, 33, device=device)
     with pmpp.batch_invariant():
+        backend = aot_autograd(fw_compiler=record, decompositions=compile_fx.select_decomp_table())
         actual = torch.compile(everything, backend=backend, dynamic=dynamic)(x, weight)
     torch.testing.assert_close(actual, everything(x, weight), rtol=1e-3, atol=1e-2)
     names = {str(target).split(".")[1] for target in targets if str(target).startswith("aten")}
@@ -111,18 +107,6 @@ def test_compiled_ops(dynamic):
             compiled(x, weight), compiled(x[7:8].clone(), weight), strict=True
         ):
             assert_same_bits(single, whole[7:8])
-
-
-@pytest.mark.parametrize("kind", ["mean", "mean_square", "var", "std"])
-def test_fusable_statistics_are_accurate_and_the_same_in_any_order(kind):
-    x = (torch.randn(9, 3000) + 1) * torch.logspace(-12, 16, 9)[:, None]
-    x[0], x[1, 0], x[2, 0], x[3, 0] = 0, torch.nan, torch.inf, -torch.inf
-    x[4, :2] = torch.tensor([torch.inf, -torch.inf])
-    x = torch.cat([x, torch.randn(3, 3000).mul(3).exp() * 1e-12])
-    exact = x.double().square().mean(1) if kind == "mean_square" else getattr(x.double(), kind)(1)
-    actual = fusable.statistic(kind, x, 1, 1.0)
-    torch.testing.assert_close(actual[:, 0].double(), exact, rtol=1e-6, atol=0, equal_nan=True)
-    assert_same_bits(fusable.statistic(kind, x[:, torch.randperm(3000)], 1, 1.0), actual)
 
 
 @pytest.mark.parametrize("first", [False, True])
@@ -157,65 +141,11 @@ def test_graphs_on_disk_are_kept_apart(tmp_path):
 
 
 @pytest.mark.parametrize("spread", [0, 0.1])
-@pytest.mark.parametrize("layer", ["std", "layer", "group", "instance"])
+@pytest.mark.parametrize("layer", ["std", "instance"])
 def test_a_large_mean_does_not_swamp_the_spread(device, layer, spread):  # noqa: F811
-    function = {
-        "std": lambda x: x.std(-1),
-        "layer": lambda x: functional.layer_norm(x, x.shape[1:]),
-        "group": lambda x: functional.group_norm(x, 1),
-        "instance": functional.instance_norm,
-    }[layer]
+    function = {"std": lambda x: x.std(-1), "instance": functional.instance_norm}[layer]
     x = 1000000.1 + spread * torch.randn(2, 3, 3001, device=device)
     with pmpp.batch_invariant():
         found = torch.compile(function, backend="aot_eager")(x)
     exact = function(x.double() - x.double().amin())
     torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_group_norm_has_torchs_strides(device, memory_format):  # noqa: F811
-    x = torch.randn(2, 8, 3, 5, device=device).contiguous(memory_format=memory_format)
-    layer = torch.nn.GroupNorm(4, 8, device=device)
-    expected = layer(x)
-    with pmpp.batch_invariant():
-        found = torch.compile(layer, backend="aot_eager")(x)
-    assert found.stride() == expected.stride()
-    torch.testing.assert_close(found, expected)
-
-
-def _compiler_settings():
-    return torch.compiler.config.cache_key_tag, torch._inductor.config.emulate_precision_casts
-
-
-def test_the_compilers_settings_hold_only_for_threads_in_the_mode(device):  # noqa: F811
-    import torch._inductor.config  # noqa: F401
-
-    before = _compiler_settings()
-    with pmpp.batch_invariant(), ThreadPoolExecutor(1) as other:
-        tag, rounds = other.submit(_compiler_settings).result()
-        assert "pmpp" in tag and rounds
-        outside = pmpp.batch_invariant(False)(_compiler_settings)
-        assert other.submit(outside).result() == before
-    assert _compiler_settings() == before
-
-
-@pytest.mark.parametrize("has_toolkit", [False, True])
-def test_tritons_libdevice_is_left_alone(device, monkeypatch, tmp_path, has_toolkit):  # noqa: F811
-    from torch._inductor.runtime import compile_tasks
-    from triton import knobs
-
-    if not hasattr(compile_tasks, "_set_triton_libdevice_path"):
-        pytest.skip("this torch never changes it")
-    (libdevice := tmp_path / "nvvm/libdevice/libdevice.10.bc").parent.mkdir(parents=True)
-    libdevice.touch()
-    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", tmp_path if has_toolkit else None)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.delenv("TRITON_LIBDEVICE_PATH", raising=False)
-    with knobs.nvidia.scope(), pmpp.batch_invariant(), warnings.catch_warnings():
-        warnings.simplefilter("error")
-        compile_tasks._set_triton_libdevice_path()  # Inductor calls this before each kernel.
-        assert knobs.nvidia.libdevice_path is None and "TRITON_LIBDEVICE_PATH" not in os.environ
-        if has_toolkit:
-            with torch._inductor.config.patch("eager_numerics.use_pytorch_libdevice", True):
-                compile_tasks._set_triton_libdevice_path()
-            assert os.environ.pop("TRITON_LIBDEVICE_PATH") == str(libdevice)

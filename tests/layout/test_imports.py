@@ -27,6 +27,7 @@ ALLOWED = {
     "catalog": {"core", "ops", "registration", "tuning"},
     "nn": {"torch_private"},
     "integrations": {"torch_private", "nn", "ops", "invariance", "registration.after_import"},
+    "compiler": {"core", "torch_private", "problems", "ops", "invariance"},
     "graphs": {"torch_private", "invariance.state"},
     "invariance": {*BELOW_OPS, "native", "problems", "ops", "registration.after_import"},
 }
@@ -99,7 +100,7 @@ def private_names(tree):
     own = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
     for node in attributes:
         # An op's name is in torch's list of ops, however it is spelled.
-        is_op = re.search(r"\bops\.\w+$|^_?aten$", ast.unparse(node.value))
+        is_op = re.search(r"\bops\.\w+$|^(_?aten|pmpp)$", ast.unparse(node.value))
         is_exempt = is_op or node.attr in own or NOT_TORCHS.fullmatch(node.attr)
         if is_private(node.attr) and not is_exempt:
             yield ast.unparse(node)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pmpp.invariance import dispatch, install
+from pmpp.invariance import install, warning
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
 from pmpp.ops.reduce.formula import tree_sum
@@ -19,7 +19,7 @@ def take_over_device(monkeypatch):
 def device(monkeypatch):
     """The device that the mode takes over: the GPU, or without one the CPU."""
     take_over_device(monkeypatch)
-    monkeypatch.setattr(dispatch, "WARNED", set())
+    monkeypatch.setattr(warning, "WARNED", set())
     return DEVICE
 
 

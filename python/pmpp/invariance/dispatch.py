@@ -1,7 +1,6 @@
 """Puts a route before its op, in eager calls and in traces, and falls back to torch."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +9,11 @@ import torch
 from pmpp.core.unrouted import is_unrouted, unrouted
 from pmpp.invariance.routes import Level, Route, Uncovered
 from pmpp.invariance.state import is_batch_invariant_enabled
+from pmpp.invariance.warning import warn_once
 from pmpp.torch_private import overrides
 from pmpp.torch_private.checkpoints import is_in_backward
 from pmpp.torch_private.dispatch import Overload, no_autocast
 from pmpp.torch_private.tracers import never_compile
-
-#: The names of the ops that have had their warning.
-WARNED: set[str] = set()
 
 
 @functools.cache
@@ -60,7 +57,8 @@ def traced(
         return mode.__torch_dispatch__(overload, types, tuple(args), dict(kwargs))
 
     # A subclass has its turn first, and calls again with the tensors that it holds.
-    if args[0].device.type != device_type or any(map(overrides.handles_own_ops, args)):
+    is_served = isinstance(args[0], torch.Tensor) and args[0].device.type == device_type
+    if not is_served or any(map(overrides.handles_own_ops, args)):
         return record()
 
     def within_mode(*args: Any, **kwargs: Any) -> Any:
@@ -92,20 +90,11 @@ def _serve(
         return result
     with unrouted():
         result = on_torch()
-    _warn_once(route.overload.overloadpacket.__name__, reason)
+    if not is_in_backward():  # The promise is about outputs.
+        name = route.overload.overloadpacket.__name__
+        text = f"aten::{name} runs on torch's kernel, since {reason}"
+        warn_once(name, f"{text}. Its bits may depend on the batch")
     return result
-
-
-def _warn_once(name: str, reason: str) -> None:
-    if name in WARNED or is_in_backward():  # The promise is about outputs.
-        return
-    warnings.warn(
-        f"pmpp.batch_invariant: aten::{name} runs on torch's kernel, since {reason}. "
-        "Its bits may depend on the batch.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-    WARNED.add(name)
 
 
 never_compile(eager)

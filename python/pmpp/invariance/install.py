@@ -48,7 +48,7 @@ def install(undo: contextlib.ExitStack) -> None:
     undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
     mha.set_fastpath_enabled(False)
     checkpoint.install(undo)
-    compiler.await_compiler()
+    compiler.guard_graphs()
 
 
 @functools.cache

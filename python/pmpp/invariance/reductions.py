@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from pmpp.core.sizes import holds
-from pmpp.invariance import fusable
 from pmpp.invariance.forms import route_in_place, route_out
 from pmpp.invariance.native import has_library
 from pmpp.invariance.routes import DTYPES, Level, is_exact, require_dtype, route
 from pmpp.ops.reduce.cuda import MAX_RANK
-from pmpp.problems.reduce import KINDS
+from pmpp.ops.reduce.formula import fixed_point_mean
+from pmpp.problems.reduce import MAX_FIXED_POINT_MEAN
 from pmpp.torch_private.overrides import is_traced
 
 aten = torch.ops.aten
@@ -53,8 +53,8 @@ def reduce(
 def _along(
     kind: str, dtype: torch.dtype, parameter: float, x: Tensor, dim: int, keepdim: bool = False
 ) -> Tensor:
-    if is_traced(x) and KINDS[kind].averages and holds(x.shape[dim] <= fusable.MOST_TERMS):
-        result = fusable.statistic(kind, x, dim, parameter).to(dtype)
+    if is_traced(x) and kind == "mean" and holds(x.shape[dim] <= MAX_FIXED_POINT_MEAN):
+        result = fixed_point_mean(x.float(), dim).to(dtype)
         return (result if keepdim else result.squeeze(dim)).clone(
             memory_format=torch.contiguous_format
         )

@@ -5,7 +5,7 @@ Importing this does not import that library. Each part waits until the program d
 
 import sys
 
-from pmpp.integrations.transformers import hub_layers, invariant_experts, mlp
+from pmpp.integrations.transformers import attention, hub_layers, invariant_experts, mlp
 from pmpp.invariance.state import add_installer
 from pmpp.nn.conversion import FUSERS
 from pmpp.registration.after_import import after_import
@@ -23,4 +23,5 @@ FUSERS.append(mlp)
 # The pickles of version 0.2.0 name these modules, and `experts` above, by their old paths.
 sys.modules["pmpp.nn.fusing"], sys.modules["pmpp.nn.fusing.mlp"] = sys.modules[__name__], mlp
 after_import(invariant_experts.MODULE, _add_experts)
+after_import(attention.MODULE, lambda: add_installer(attention.install))
 after_import("kernels", lambda: add_installer(hub_layers.install))

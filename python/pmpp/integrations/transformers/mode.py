@@ -1,11 +1,7 @@
 """The invariance mode, for code of `transformers` that Dynamo may trace."""
 
-import warnings
-
-from pmpp.invariance import state
+from pmpp.invariance import state, warning
 from pmpp.torch_private.tracers import constant_when_compiled
-
-WARNED: set[str] = set()
 
 
 @constant_when_compiled
@@ -16,7 +12,4 @@ def is_in_mode() -> bool:
 
 @constant_when_compiled  # Dynamo cannot trace a warning, but calls this as it traces.
 def warn_once(problem: str) -> None:
-    if problem not in WARNED:
-        message = f"pmpp.batch_invariant: {problem}. Results may depend on the batch."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-        WARNED.add(problem)
+    warning.warn_once(problem, f"{problem}. Results may depend on the batch")

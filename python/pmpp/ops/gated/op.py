@@ -12,7 +12,7 @@ from pmpp.ops.gated import rules
 from pmpp.ops.grouped import groups
 from pmpp.ops.grouped import op as grouped
 from pmpp.ops.matmul import op as matmul
-from pmpp.ops.matmul.activations import ACTIVATIONS, check_activation
+from pmpp.ops.matmul.activations import STEPWISE, activate, check_activation
 from pmpp.problems import grouped as problem
 
 NAME = "gated_matmul"
@@ -57,8 +57,9 @@ def _formula_with_sums(
     activation: str | None,
 ) -> tuple[torch.Tensor, ...]:
     gates, ups = _wide_product(a, gate, offsets), _wide_product(a, up, offsets)
-    activated = gates if activation is None else ACTIVATIONS[activation](gates)
-    return tuple(each.to(a.dtype) for each in (activated * ups, gates, ups))
+    factor = ups.to(a.dtype) if activation in STEPWISE else ups
+    result = activate(gates, activation, a.dtype) * factor
+    return tuple(each.to(a.dtype) for each in (result, gates, ups))
 
 
 def describe(

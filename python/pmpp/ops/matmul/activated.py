@@ -18,7 +18,7 @@ from pmpp.core.triton import Kernel, Triton
 from pmpp.gemm import select
 from pmpp.ops.matmul import derivatives, rules
 from pmpp.ops.matmul import op as matmul
-from pmpp.ops.matmul.activations import ACTIVATIONS
+from pmpp.ops.matmul.activations import activate
 from pmpp.problems.matmul import MatmulProblem
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -33,7 +33,7 @@ def _check(*tensors: Any, activation: str) -> tuple[Result, Result]:
 
 def _formula(*tensors: Any, activation: str) -> _Pair:
     preactivation = matmul.OP.formula(*tensors, activation=None, **_FIXED)
-    return preactivation, ACTIVATIONS[activation](preactivation)
+    return preactivation, activate(preactivation, activation, preactivation.dtype)
 
 
 def _describe(out: _Pair, *tensors: Any, activation: str) -> Any:
@@ -52,7 +52,7 @@ def _prepare(problem: MatmulProblem, card: Card) -> Kernel:
     def launch(out: _Pair, *tensors: torch.Tensor | None, activation: str) -> None:
         with torch.no_grad():
             torch.ops.pmpp.matmul.out(*tensors, backend="triton", out=out[0])
-            out[1].set_(ACTIVATIONS[activation](out[0]))  # type: ignore[call-overload]
+            out[1].set_(activate(out[0], activation, out[0].dtype))  # type: ignore[call-overload]
 
     return launch
 

@@ -14,8 +14,28 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def stepwise(activation: str | None) -> str:
+    """The private name of an epilogue with the bits of torch's separate ops, for the compiler.
+
+    It rounds the sum, applies torch's own formula and rounds again. A gated product's other factor
+    is rounded too.
+    """
+    return f"_{activation or 'identity'}"
+
+
+#: The activation that each of those names holds.
+STEPWISE = {stepwise(name): name for name in (None, *ACTIVATIONS)}
+
+
+def activate(sums: torch.Tensor, activation: str | None, dtype: torch.dtype) -> torch.Tensor:
+    """The activation of the sums of a product in `dtype`, still as wide as they are."""
+    if activation in STEPWISE:
+        return activate(sums.to(dtype), STEPWISE[activation], dtype).to(sums.dtype)
+    return sums if activation is None else ACTIVATIONS[activation](sums)
+
+
 def check_activation(name: str, activation: str | None) -> None:
-    if activation is not None and activation not in ACTIVATIONS:
+    if activation is not None and activation not in ACTIVATIONS | STEPWISE:
         raise ValueError(
             f"pmpp.{name}: activation must be None or one of {', '.join(map(repr, ACTIVATIONS))}, "
             f"not {activation!r}"

@@ -9,7 +9,7 @@ from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, broadcast, contiguous_strides, is_one
 from pmpp.core.triton import Triton
 from pmpp.gemm import select
-from pmpp.ops.matmul.activations import ACTIVATIONS, check_activation
+from pmpp.ops.matmul.activations import activate, check_activation
 from pmpp.ops.matmul.rules import RULES
 from pmpp.ops.matmul.samples import samples
 from pmpp.problems.matmul import describe
@@ -99,8 +99,7 @@ def formula(
     result = torch.matmul(a.to(wide), b.to(wide))
     if bias is not None:
         result = result + bias.to(wide)
-    if activation is not None:
-        result = ACTIVATIONS[activation](result)
+    result = activate(result, activation, a.dtype)
     if residual is not None:
         result = result + residual.to(wide)
     return result.to(dtype)
