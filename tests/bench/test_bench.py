@@ -17,6 +17,7 @@ from pmpp.bench.targets import Group, Memory, Speed, Time
 
 CASES = {case.name: case for group in GROUPS for case in group.cases}
 MICROSECONDS = {"cuda": 4, "triton": 8, "auto": 5, "eager": 20, "compiled": 10, "torchvision": 75}
+MICROSECONDS["spared"] = 9
 
 
 class FixedTimers:

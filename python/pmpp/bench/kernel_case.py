@@ -44,12 +44,14 @@ class KernelCase(Case):
     #: Whether compiled torch is a peer, which costs about a second.
     compiled: bool = True
     backends: tuple[str, ...] = OURS
-    #: For a case among hundreds. It takes the fewest samples, and makes no call with `out=`.
+    #: Whether to check a call with `out=` too, and its memory.
+    has_out: bool = True
+    #: For a case among hundreds. It takes the fewest samples.
     is_brief: bool = False
 
     def brief(self) -> "KernelCase":
         """Only "auto" against eager torch, in a few milliseconds."""
-        return replace(self, compiled=False, backends=("auto",), is_brief=True)
+        return replace(self, compiled=False, backends=("auto",), has_out=False, is_brief=True)
 
     def measure(self, machine: Machine, result: Measurement) -> None:
         operands = self.operands(machine)
@@ -58,11 +60,11 @@ class KernelCase(Case):
         moved = sum(tensor.nbytes for tensor in (*operands, expected))
         result.bytes_moved, result.flops = moved, self.flops
 
-        functions = self._contenders(machine)
+        functions = self.contenders(machine)
         # If the back end that "auto" runs is timed anyway, "auto" reuses that time.
         behind_auto = machine.behind_auto(self.name.split()[0]) if "auto" in functions else ""
         calls = result.correct({n: partial(f, *operands) for n, f in functions.items()}, check)
-        for name in [name for name in calls if name in OURS and not self.is_brief]:
+        for name in [name for name in calls if name in OURS and self.has_out]:
             with result.attempt(name):
                 # It starts as NaN, since fresh memory may hold the last contender's answer.
                 out = torch.full_like(expected, torch.nan if expected.is_floating_point() else 0)
@@ -77,7 +79,7 @@ class KernelCase(Case):
             if shared and seconds:
                 seconds["auto"] = seconds[behind_auto]
 
-    def _contenders(self, machine: Machine) -> dict[str, Function]:
+    def contenders(self, machine: Machine) -> dict[str, Function]:
         functions: dict[str, Function] = {
             name: partial(self.ours, backend=name)
             for name in machine.backends

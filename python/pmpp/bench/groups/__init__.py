@@ -2,6 +2,8 @@
 
 from pmpp.bench.groups import (
     attention,
+    compiled_models,
+    compiled_ops,
     converted,
     cpu,
     experts,
@@ -16,7 +18,7 @@ from pmpp.bench.groups import (
 )
 
 _MODULES = (
-    *(invariance, products, experts, converted, attention),
+    *(compiled_models, invariance, compiled_ops, products, experts, converted, attention),
     *(vadd, grayscale, sweeps, matmul, host, cpu, submissions),
 )
 GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)
