@@ -125,12 +125,13 @@ FAMILIES = {
         per_unit=5,
         architectures=(90,),
     ),
-    # By the dtype and the most columns in a head.
+    # By whether it is for decode, the dtype and the most columns in a head.
     "attention": Family(
         "attention/kernel.cuh",
         "attention",
         {
-            f"attention_{dtype}_{width}": f"prepare<Shape<{_TYPES[dtype]}, {width}>>"
+            f"attention_{kind}{dtype}_{width}": f"prepare<Shape<{_TYPES[dtype]}, {width}, {flag}>>"
+            for kind, flag in (("", "false"), ("decode_", "true"))
             for width in (64, 128, 256)
             for dtype in _SIXTEEN_BIT
         },

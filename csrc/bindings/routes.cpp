@@ -144,7 +144,7 @@ Tensor attention(Arguments arguments) {
     return {};
   }
   static const auto op = find("pmpp::_attention");
-  return call(op, q, k, v, mask ? IValue(*mask) : IValue(), scale, arguments[5], false);
+  return call(op, q, k, v, mask ? IValue(*mask) : IValue(), IValue(), scale, arguments[5], false);
 }
 
 Tensor reduce(const IValue& kind, const Tensor& x, int64_t dim, bool keepdim, bool widen) {

@@ -4,6 +4,7 @@ from typing import Any
 
 from pmpp.core.op import Op
 from pmpp.core.triton import Kernel
+from pmpp.ops.attention import extents
 from pmpp.ops.attention import op as attention
 from pmpp.ops.gated import op as gated
 from pmpp.ops.grayscale import op as grayscale
@@ -32,6 +33,7 @@ ALL = (
     combine.OP,
     reduce.OP,
     attention.OP,
+    extents.OP,
     padding_invariant_bmm.OP,
 )
 

@@ -1,4 +1,4 @@
-"""The compiler finds pmpp's epilogues, gated and joined products, and shared key heads."""
+"""The compiler finds pmpp's epilogues, gated and joined products, and what attention can share."""
 
 import pytest
 import torch
@@ -126,6 +126,25 @@ def test_keys_and_values_are_not_copied_for_each_query_head(device):  # noqa: F8
         found, calls, kernels = run_compiled(run, *inputs)
         assert_same_bits(found, run(*inputs))
     assert (calls, kernels) == (["_attention"], 0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_is_scanned_once_for_all_layers(device, dynamic):  # noqa: F811
+    def run(q, k, v, mask, other):
+        attend = functional.scaled_dot_product_attention
+        for _ in range(3):  # As in transformers, each layer makes its own view.
+            q = attend(q, k, v, mask[:, None, None, : k.shape[2]].expand(-1, 4, 1, -1))
+        for _ in range(2):
+            q = attend(q, k, v, mask[:, None, None, -1:])
+        return attend(q, k, v, other[:, None, None, : k.shape[2]])
+
+    shapes = (3, 4, 1, 64), (3, 4, 700, 64), (3, 4, 700, 64)
+    inputs = [torch.randn(each, device=device, dtype=torch.bfloat16) for each in shapes]
+    inputs += [torch.arange(800, device=device).repeat(3, 1) >= start for start in (37, 90)]
+    with pmpp.batch_invariant():
+        found, calls, kernels = run_compiled(run, *inputs, dynamic=dynamic)
+        assert_same_bits(found, run(*inputs))
+    assert (calls, kernels) == (["_mask_extents", *["_attention"] * 6], 0)
 
 
 def test_transformers_does_not_copy_them_eagerly_either(device):  # noqa: F811

@@ -19,6 +19,7 @@ _SHARES = {
     "_reduce": (2, 0),
     "_anchored_bmm": (0, 1),
     "_attention": (3, 1),
+    "_mask_extents": (1, 0),
 }
 #: The op and back end of each run of `FAMILY` numbers.
 TURNS = [

@@ -38,7 +38,10 @@ _SCANNED_ROWS = 8
 
 
 def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
-    """Returns `launch(results, q, k, v, mask, **options)`."""
+    """Returns `launch(results, q, k, v, mask, extents, **options)`.
+
+    It scans the mask itself, since `extents` has the CUDA kernel's layout.
+    """
     itemsize, pack_gqa = problem.dtype.itemsize, problem.packable_heads
     key_width, value_width = _width(problem.key_size), _width(problem.value_size)
     config = _CONFIGS[itemsize, max(key_width, value_width, 64)]
@@ -91,7 +94,7 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
     )
 
     def launch(results: tuple[torch.Tensor, ...], *tensors: Any, scale: float, **_: object) -> None:
-        q, k, v, mask = tensors
+        q, k, v, mask = tensors[:4]
         extents = partials = None
         if mask is not None:
             extents = q.new_empty(math.prod(mask_shape) * masks.WORDS.value, dtype=torch.int32)

@@ -15,7 +15,8 @@ namespace pmpp::attention {
 template <typename Shape>
 class Consumer {
   using Element = typename Shape::Element;
-  static constexpr int kHeadDim = Shape::kHeadDim, kBlockN = Shape::kBlockN;
+  static constexpr int kHeadDim = Shape::kHeadDim, kBlockN = Shape::kBlockN,
+                       kRows = Shape::kThreadRows;
   // The K extent of one wgmma, in elements and in bytes.
   static constexpr int kMmaK = 16, kMmaKBytes = kMmaK * sizeof(Element),
                        kPanelSteps = kPanel / kMmaK;
@@ -50,7 +51,7 @@ class Consumer {
                                            Epilogue<Shape>& epilogue) {
     const KeyRange range = work;  // A copy in registers, since the loop branches on it.
     int start = range.begin;
-    float rescale[2];
+    float rescale[kRows];
     load_extents(work);
     wait_q();
     int stage = wait_kv();
@@ -168,15 +169,19 @@ class Consumer {
   __device__ __forceinline__ void convert_p() {
 #pragma unroll
     for (int i = 0; i < kBlockN / 4; ++i) {
-      p_fragments_[i / 4][i % 4] = pack_pair<Element>(acc_s_[2 * i], acc_s_[2 * i + 1]);
+      p_fragments_[i / 4][i % 4] =
+          i % 2 >= kRows ? 0 : pack_pair<Element>(acc_s_[2 * i], acc_s_[2 * i + 1]);
     }
   }
 
   // Rescales O and issues O += P V, or at the start of a chunk issues O = P V.
-  __device__ __forceinline__ void issue_pv(int stage, const float (&rescale)[2], bool continues) {
+  __device__ __forceinline__ void issue_pv(int stage, const float (&rescale)[kRows],
+                                           bool continues) {
     if (continues) {
 #pragma unroll
-      for (int i = 0; i < kHeadDim / 2; ++i) acc_o_[i] = __fmul_rn(acc_o_[i], rescale[i / 2 % 2]);
+      for (int i = 0; i < kHeadDim / 2; ++i) {
+        if (i / 2 % 2 < kRows) acc_o_[i] = __fmul_rn(acc_o_[i], rescale[i / 2 % 2]);
+      }
     }
     const uint64_t values = descriptor_of(stage);
     ptx::pin(acc_o_);

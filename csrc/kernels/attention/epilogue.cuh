@@ -1,5 +1,6 @@
 // A consumer's epilogue. It combines the chunks of keys, whose running total is saved in shared
-// memory, and then normalizes and stores O. For split-KV it stores the partial result instead.
+// memory, and then normalizes and stores O. For split-KV it hands its partial result to the first
+// CTA of its cluster instead, or stores it for the combine kernel.
 #pragma once
 
 #include "../ptx/mma.cuh"
@@ -41,6 +42,10 @@ class Epilogue {
   static constexpr int kCount = Shape::kHeadDim / 2;
   // Columns of O that are rounded and stored at a time. More would not fit in registers.
   static constexpr int kStagedColumns = Shape::kHeadDim < 128 ? Shape::kHeadDim : 128;
+  // A chunk that is sent within a cluster has, for each lane, its pairs of accumulators and then
+  // its softmax state. It lands on the saved accumulators, which a CTA with one chunk does not use.
+  static constexpr int kSentPairs = kCount / 4 + 1, kPairBytes = kWarp * sizeof(float2);
+  static_assert((kMaxCluster - 1) * kSentPairs * kPairBytes <= Shape::kSavedBytes);
 
  public:
   __device__ __forceinline__ Epilogue(const Params& params, int consumer)
@@ -56,8 +61,15 @@ class Epilogue {
   }
 
   // Adds the last chunk, and stores the rows.
-  __device__ __forceinline__ void finish(const Work& work, const float (&acc)[kCount],
-                                         const SoftmaxState (&chunk)[2]) {
+  __device__ __forceinline__ void finish(const Work& work, float (&acc)[kCount],
+                                         SoftmaxState (&chunk)[2]) {
+    if constexpr (Shape::kDecode) {
+      if (sm90::warp_index() % 4 != 0) return;
+      if (params_.cluster.divisor > 1) {
+        if (work.chunk != 0) return send_chunk(work.chunk, acc, quad_reduce(chunk[0]));
+        receive_chunks(acc, chunk[0]);
+      }
+    }
     const Output& output = params_.output;
     const Row rows[] = {{params_, work, consumer_, first_row()},
                         {params_, work, consumer_, first_row() + 8}};
@@ -113,6 +125,44 @@ class Epilogue {
       const float4 old = saved(i), now = four(acc, i);
       return {upper(old.x, now.x), upper(old.y, now.y), lower(old.z, now.z), lower(old.w, now.w)};
     });
+  }
+
+  __device__ __forceinline__ uint32_t sent_to(int chunk) const {
+    return Memory<Shape>::saved(params_, 0) + (chunk - 1) * kSentPairs * kPairBytes +
+           threadIdx.x % kWarp * sizeof(float2);
+  }
+
+  __device__ __forceinline__ void send_chunk(int chunk, const float (&acc)[kCount],
+                                             SoftmaxState state) const {
+    const uint32_t to = ptx::map_to_cta(sent_to(chunk), 0);
+    const uint32_t barrier = ptx::map_to_cta(address_of(&control().chunks_barrier), 0);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      ptx::store_async(to + i / 4 * kPairBytes, acc[i], acc[i + 1], barrier);
+    }
+    ptx::store_async(to + kCount / 4 * kPairBytes, state.row_max, state.row_sum, barrier);
+  }
+
+  // Adds the other CTAs' chunks to the first, in order. `share` is this thread's part of the row's
+  // state, and afterwards the row's first thread holds the whole row_sum.
+  __device__ __forceinline__ void receive_chunks(float (&acc)[kCount], SoftmaxState& share) const {
+    const int chunks = params_.cluster.divisor;
+    const uint32_t barrier = address_of(&control().chunks_barrier);
+    SoftmaxState total = quad_reduce(share);
+    if (ptx::elect_one()) ptx::mbarrier_expect_tx(barrier, (chunks - 1) * kSentPairs * kPairBytes);
+    ptx::mbarrier_wait(barrier, 0);
+#pragma unroll 1
+    for (int chunk = 1; chunk < chunks; ++chunk) {
+      const auto sent = static_cast<const float2*>(__cvta_shared_to_generic(sent_to(chunk)));
+      const float2 state = sent[kCount / 4 * kWarp];
+      const Combiner combine(total, {state.x, state.y});
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        const float2 pair = sent[i / 4 * kWarp];
+        acc[i] = combine(acc[i], pair.x), acc[i + 1] = combine(acc[i + 1], pair.y);
+      }
+    }
+    share = {total.row_max, first_column() == 0 ? total.row_sum : 0.f};
   }
 
   __device__ __forceinline__ void store_partial(const Work& work, const Row (&rows)[2],

@@ -7,7 +7,7 @@
 // A row's bits depend only on its query and the keys that it sees. KV tiles are counted from the
 // sequence's first key, so padding shifts nothing, and a masked key adds an exact zero. Each chunk
 // of keys is accumulated from zero and the chunks are combined in order, whether one CTA takes them
-// all or each has its own (split-KV). Prefill and decoding run the same instructions.
+// all or each has its own (split-KV). Prefill and decoding do the same arithmetic for a row.
 #pragma once
 
 #include "consumer.cuh"
@@ -23,18 +23,27 @@ template <typename Shape>
 __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
     attention_kernel(const __grid_constant__ Params params) {
   const int warp = sm90::warp_index(), consumer_warps = 4 * params.consumers;
-  if (warp == 0) {
-    Memory<Shape>::kv_pipeline(params).init(0, 1, 1, consumer_warps);
-    // Every consumer thread reads the work, and so does the thread that loads K and V.
-    work_pipeline(0).init(0, 1, 1, consumer_warps * kWarp + 1);
-    q_pipeline().init(0, 1, 1, consumer_warps);
-  } else if (warp == 1 && ptx::elect_one()) {
+  const bool has_cluster = Shape::kDecode && params.cluster.divisor > 1;
+  // The first three warps have other things to set up, and the rest share the KV stages.
+  if (warp == 0 && ptx::elect_one()) {
     ptx::prefetch_tensor_map(params.k);
     ptx::prefetch_tensor_map(params.q);
     ptx::prefetch_tensor_map(params.v);
+  } else if (warp == 1) {
+    // Every consumer thread reads the work, and so does the thread that loads K and V.
+    work_pipeline(0).init(0, 1, 1, consumer_warps * kWarp + 1);
+  } else if (warp == 2) {
+    if (has_cluster && ptx::elect_one()) {
+      ptx::mbarrier_init(address_of(&control().chunks_barrier), 1);
+      ptx::fence_mbarrier_init();
+    }
+    q_pipeline().init(0, 1, 1, consumer_warps);
+  } else if (warp > 2) {
+    Memory<Shape>::kv_pipeline(params).init(warp - 3, 4 * Shape::kConsumers + 1, 1, consumer_warps);
   }
   __syncthreads();
   ptx::pdl_launch_dependents();
+  if (has_cluster) ptx::cluster_arrive();
 
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -42,8 +51,13 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
       schedule_and_load_q<Shape>(params);
     } else if (warp == 1 && ptx::elect_one()) {
       load_kv<Shape>(params);
+    } else if (Shape::kDecode && warp == 2 && ptx::elect_one()) {
+      prefetch_first_work<Shape>(params);
     }
+    // The producers use no other CTA's memory, so their loads need not wait for the cluster.
+    if (has_cluster) __syncwarp(), ptx::cluster_wait();
   } else {
+    if (has_cluster) ptx::cluster_wait();
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
     // A lone consumer's index is a constant, so that Q's 16 wgmma descriptors need no registers.
     const int consumer = Shape::kConsumers > 1 ? warp / 4 - 1 : 0;

@@ -36,6 +36,9 @@ Params read_params(const Settings& settings, int head_dim) {
   params.keys = settings.integer("keys"), params.is_causal = settings.integer("is_causal");
   params.chunk_mask = settings.integer("chunk") - 1;
   params.consumers = settings.integer("consumers");
+  params.cluster = Divider(settings.integer("cluster"));
+  params.prefetched = settings.integer("prefetched");    // EXPERIMENT
+  params.evict_first = settings.integer("evict_first");  // EXPERIMENT
 
   const Sizes sizes(head_dim);
   const int free =
@@ -97,7 +100,7 @@ Step make_step(const Settings& settings, void (*kernel)(Params), int head_dim, i
   };
   const auto keys = kv_encoder("k", key_size), values = kv_encoder("v", planned.output.value_size);
   const Launcher launch(kernel, settings.integer("blocks"), (consumers + 1) * kWarpgroup,
-                        sm90::kMaxSharedBytes);
+                        sm90::kMaxSharedBytes, planned.cluster.divisor);
 
   return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();

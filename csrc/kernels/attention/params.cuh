@@ -22,7 +22,7 @@ constexpr int kBlockM = 64;
 // Shared memory holds matrices in panels of this many columns, one swizzled row of 128 bytes.
 constexpr int kPanel = 64, kRowBytes = 128;
 constexpr int kMaxConsumers = 2, kMaxStages = 12, kWorkStages = 2;
-constexpr int kScanWarps = 8;
+constexpr int kScanWarps = 8, kMaxCluster = 8;
 constexpr int kNoKey = INT_MAX;
 
 // Keys in a KV tile, for heads of up to `head_dim` columns.
@@ -81,20 +81,21 @@ struct ScanParams {
 struct Output {
   TensorRef out;
   float* log_sum_exp;
-  // For split-KV, the (batch, heads, queries, chunks) partial results that the combine kernel
-  // reads; else null. Each has `value_size` accumulators, a row_max and a row_sum, and is padded to
-  // 16 bytes.
+  // The (batch, heads, queries, chunks) partial results that the split-KV combine kernel reads;
+  // null if there is no such launch. Each has `value_size` accumulators, a row_max and a row_sum,
+  // and is padded to 16 bytes.
   float* partials;
   int heads, queries, value_size, chunks;
   bool is_fp32;
 
   __host__ __device__ int partial_floats() const { return value_size + 4; }
 
-  // A step's first three buffers are the result, the log-sum-exp and the partial results.
+  // A step's first three buffers are the result, the log-sum-exp and the partial results. With no
+  // partial results, the third repeats the first.
   void bind(void* const* buffers) {
     out.data = buffers[0];
     log_sum_exp = static_cast<float*>(buffers[1]);
-    partials = chunks > 1 ? static_cast<float*>(buffers[2]) : nullptr;
+    partials = buffers[2] == out.data ? nullptr : static_cast<float*>(buffers[2]);
   }
 };
 
@@ -112,6 +113,9 @@ struct Params {
   // in a section and in the last one.
   Divider works_per_chunk, section_stride, section_packs, last_section_packs;
   uint32_t last_section;
+  // CTAs in a cluster. With more than one, each takes a chunk and the first combines them.
+  Divider cluster;
+  int prefetched, evict_first;  // EXPERIMENT
   // The softmax scale times log2(e), and the inverse of the softmax scale.
   float scale_log2, inverse_scale;
   // The least score that `scale_log2` keeps finite.
@@ -141,6 +145,8 @@ struct Work : KeyRange {
 struct alignas(sm90::kSwizzleAlignment) Control {
   // A full and an empty mbarrier for each stage of three pipelines.
   uint64_t kv_barriers[kMaxStages][2], work_barriers[kWorkStages][2], q_barriers[2];
+  // Completes when the other CTAs of the cluster have sent their chunks.
+  uint64_t chunks_barrier;
   Work work[kWorkStages];
 };
 

@@ -47,7 +47,7 @@ __device__ __forceinline__ void find_tiles(const Params& params, Work& work) {
 
   work.begin = work.origin + ((low - work.origin) & -kBlockN);
   work.end = low < high && work.query < last ? high : work.begin;
-  if (params.output.partials) {
+  if (params.output.chunks > 1) {
     // Keys before the origin, which only padded queries see, join the first chunk.
     const int start = work.origin + work.chunk * (params.chunk_mask + 1);
     if (work.chunk) work.begin = max(work.begin, start);
@@ -86,7 +86,7 @@ __device__ __forceinline__ void schedule_and_load_q(const Params& params) {
   sm90::Pipeline q = q_pipeline();
   bool is_first = true;
   for (int wave = 0; work_index(wave) < params.work_count; ++wave) {
-    Work work = work_at(params, work_index(wave));
+    Work work = work_at<Shape::kDecode>(params, work_index(wave));
     if (wave == 0) ptx::pdl_wait();
     find_tiles<Shape::kBlockN>(params, work);
     if (ptx::elect_one()) {
@@ -98,6 +98,27 @@ __device__ __forceinline__ void schedule_and_load_q(const Params& params) {
     }
     if (work.begin < work.end) q.advance(), is_first = false;
     __syncwarp();
+  }
+}
+
+// Runs in one thread. The first loads of K and V must wait for the mask's extents, so in the
+// meantime L2 fetches the first keys, which is where most sequences start.
+template <typename Shape>
+__device__ __forceinline__ void prefetch_first_work(const Params& params) {
+  const Work work = work_at<Shape::kDecode>(params, work_index(0));
+  if (params.mask.type != MaskType::kNone) {
+    const Extents& extents = params.extents;
+    const int64_t matrix = matrix_of(extents, work.batch, work.head);
+    ptx::prefetch_to_l2(extents.rows + matrix * extents.rows_per_matrix);
+    ptx::prefetch_to_l2(extents.origins + matrix * extents.origins_per_matrix);
+  }
+  if (work.chunk != 0) return;
+  const int head = params.group.quotient(work.head);
+  for (int i = 0; i < params.prefetched; ++i) {
+    for (int panel = 0; panel < Shape::kPanels; ++panel) {
+      ptx::tma_prefetch_to_l2(i % 2 ? params.v : params.k,
+                              {panel * kPanel, i / 2 * Shape::kBlockN, head, work.batch, 0});
+    }
   }
 }
 
@@ -116,7 +137,11 @@ __device__ __forceinline__ void load_kv(const Params& params) {
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
         const uint32_t to = pipeline.buffer() + panel * Shape::kBlockN * kRowBytes;
-        ptx::tma_load(to, map, {panel * kPanel, start, head, work.batch, 0}, pipeline.full());
+        if (Shape::kDecode && params.evict_first)
+          ptx::tma_load_evict_first(to, map, {panel * kPanel, start, head, work.batch, 0},
+                                    pipeline.full());
+        else
+          ptx::tma_load(to, map, {panel * kPanel, start, head, work.batch, 0}, pipeline.full());
       }
       pipeline.advance();
     };

@@ -6,15 +6,19 @@
 
 namespace pmpp::attention {
 
-template <typename ElementType, int kColumns>
+// The decode variant is for packs of at most eight rows. Those are the first of each thread's two
+// rows, in the first warp of a lone consumer, so it skips the softmax of the second.
+template <typename ElementType, int kColumns, bool kIsDecode>
 struct Shape {
   using Element = ElementType;
+  static constexpr bool kDecode = kIsDecode;
+  static constexpr int kThreadRows = kDecode ? 1 : 2;
   static constexpr int kHeadDim = kColumns, kPanels = kHeadDim / kPanel,
                        kBlockN = block_n_for(kHeadDim);
   static constexpr int kQueryBytes = Sizes(kHeadDim).q, kSavedBytes = Sizes(kHeadDim).saved;
   static constexpr int kStageBytes = Sizes(kHeadDim).stage;
   // The widest heads leave no shared memory for a second consumer's saved accumulators.
-  static constexpr int kConsumers = kHeadDim <= 128 ? kMaxConsumers : 1;
+  static constexpr int kConsumers = kHeadDim <= 128 && !kDecode ? kMaxConsumers : 1;
   static constexpr bool kQueriesInRegisters = kHeadDim <= 64;
 };
 

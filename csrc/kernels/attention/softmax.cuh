@@ -96,16 +96,17 @@ __device__ __forceinline__ void apply_mask(float (&scores)[kCount], const Params
 }
 
 // Turns scores into unnormalized probabilities and updates `state`, whose row_sum is this thread's
-// share. `rescale` becomes the factor for the rows' earlier accumulators.
-template <int kCount>
+// share. `rescale` becomes the factor for the rows' earlier accumulators. Only the first `kRows` of
+// the thread's rows are computed.
+template <int kRows, int kCount>
 __device__ __forceinline__ void online_softmax(float (&scores)[kCount], float scale_log2,
-                                               SoftmaxState (&state)[2], float (&rescale)[2]) {
+                                               SoftmaxState (&state)[2], float (&rescale)[kRows]) {
   // The exponent is one FMA, score * scale - row_max, so the rounding error of row_max stays in it.
   // Past this bound that error could overflow exp2, and the scores are scaled and rounded first.
   constexpr float kLarge = 1 << 20;
-  float offset[2], factor[2] = {scale_log2, scale_log2};
+  float offset[kRows], factor[2] = {scale_log2, scale_log2};
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row = 0; row < kRows; ++row) {
     float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
     for (int i = 4 + 2 * row; i < kCount; i += 4) {
@@ -119,9 +120,9 @@ __device__ __forceinline__ void online_softmax(float (&scores)[kCount], float sc
     rescale[row] = ptx::exp2(__fsub_rn(state[row].row_max, offset[row]));
     state[row].row_max = row_max;
   }
-  if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLarge)) {
+  if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[kRows - 1])) > kLarge)) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row = 0; row < kRows; ++row) {
       const bool is_large = fabsf(offset[row]) > kLarge;
       const float prescale = is_large ? scale_log2 : 1.f;
       factor[row] = is_large ? 1.f : scale_log2;
@@ -135,11 +136,12 @@ __device__ __forceinline__ void online_softmax(float (&scores)[kCount], float sc
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
+    if (i / 2 % 2 >= kRows) continue;
     scores[i] = ptx::exp2(__fmaf_rn(scores[i], factor[i / 2 % 2], -offset[i / 2 % 2]));
     sums[i % 4] = i < 4 ? scores[i] : __fadd_rn(sums[i % 4], scores[i]);
   }
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row = 0; row < kRows; ++row) {
     const float sum = __fadd_rn(sums[2 * row], sums[2 * row + 1]);
     state[row].row_sum = __fmaf_rn(state[row].row_sum, rescale[row], sum);
   }

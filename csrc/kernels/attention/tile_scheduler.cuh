@@ -13,9 +13,11 @@ __device__ __forceinline__ int work_index(int wave) {
 
 // The batch, heads, queries and KV chunk of a work index. Packs of heads are taken a section at a
 // time, which is as many as have their keys and values in L2 together. Within a section the last
-// queries come first, since they see the most keys.
+// queries come first, since they see the most keys. The CTAs of a cluster take one pack's chunks.
+template <bool kMayCluster>
 __device__ __forceinline__ Work work_at(const Params& params, uint32_t index) {
   Work work;
+  const uint32_t cta_rank = kMayCluster ? params.cluster.take(index) : 0;
   uint32_t rank = params.works_per_chunk.take(index);
   const uint32_t section = min(params.section_stride.quotient(rank), params.last_section);
   rank -= section * params.section_stride.divisor;
@@ -28,7 +30,7 @@ __device__ __forceinline__ Work work_at(const Params& params, uint32_t index) {
   work.query = rank < params.m_blocks
                    ? (params.m_blocks - 1 - rank) * params.consumers * params.consumer_queries
                    : params.output.queries;
-  work.chunk = index;
+  work.chunk = index + cta_rank;
   return work;
 }
 

@@ -34,6 +34,16 @@ __device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Stores to the shared memory of a CTA in the cluster, and counts the bytes at an mbarrier there,
+// as TMA does. Both addresses come from `map_to_cta`.
+__device__ __forceinline__ void store_async(uint32_t to, float x, float y, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+          "r"(to),
+      "f"(x), "f"(y), "r"(barrier)
+      : "memory");
+}
+
 // Arrives at an mbarrier of this CTA.
 __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -71,10 +81,15 @@ __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
 }
 
 // The arrival is relaxed, so the only writes that this orders are those of `fence_mbarrier_init`.
-__device__ __forceinline__ void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
-                   : "memory");
+__device__ __forceinline__ void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+
+__device__ __forceinline__ void cluster_wait() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // True in one lane of a converged warp. The compiler keeps the branch on uniform registers.
 __device__ __forceinline__ bool elect_one() {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.fx import Graph
 
-from pmpp.compiler import copies, eager_bits, epilogues, inlining, shared_inputs
+from pmpp.compiler import copies, eager_bits, epilogues, inlining, masks, shared_inputs
 from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.torch_private import inductor
 
@@ -21,6 +21,7 @@ def install() -> None:
 
 def rewrite(graph: Graph) -> None:
     copies.share_key_heads(graph)
+    masks.scan_once(graph)
     copies.skip_widening(graph)
     inlining.open_out(graph)
     epilogues.fuse(graph)

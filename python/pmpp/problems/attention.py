@@ -27,6 +27,17 @@ class Matrices(NamedTuple):
     has_vectors: bool
 
 
+class MaskProblem(NamedTuple):
+    """A scan of a mask, which finds the keys that each of its rows sees."""
+
+    mask: Matrices
+    dtype: torch.dtype
+    #: The batches, heads and rows in which what the mask shows may differ.
+    shape: tuple[int, ...]
+    keys: int
+    is_causal: bool
+
+
 @dataclass(frozen=True)
 class AttentionProblem:
     dtype: torch.dtype
@@ -45,6 +56,8 @@ class AttentionProblem:
     mask: Matrices | None
     mask_dtype: torch.dtype | None
     is_causal: bool
+    #: Whether the call brings its mask's extents, laid out as the CUDA kernel reads them.
+    has_extents: bool
 
     @property
     def group(self) -> int:
@@ -92,7 +105,7 @@ class AttentionProblem:
         return chunks if pays and 4 * self.partial_floats(chunks) <= _MAX_PARTIAL_BYTES else 1
 
 
-def _matrices(tensor: torch.Tensor, shape: tuple[int, ...]) -> Matrices:
+def matrices(tensor: torch.Tensor, shape: tuple[int, ...]) -> Matrices:
     *outer, column = broadcast_strides(tensor, shape)
     column = 1 if shape[-1] == 1 else column
     vector = VECTOR_BYTES // tensor.element_size()
@@ -106,6 +119,7 @@ def describe(
     k: torch.Tensor,
     v: torch.Tensor,
     mask: torch.Tensor | None,
+    extents: torch.Tensor | None = None,
     *,
     scale: float,
     is_causal: bool,
@@ -123,11 +137,12 @@ def describe(
         keys=keys,
         key_size=key_size,
         value_size=value_size,
-        q=_matrices(q, q.shape),
-        k=_matrices(k, k.shape),
-        v=_matrices(v, v.shape),
-        out=_matrices(out, out.shape),
-        mask=None if mask is None else _matrices(mask, (batches, heads, queries, keys)),
+        q=matrices(q, q.shape),
+        k=matrices(k, k.shape),
+        v=matrices(v, v.shape),
+        out=matrices(out, out.shape),
+        mask=None if mask is None else matrices(mask, (batches, heads, queries, keys)),
         mask_dtype=None if mask is None else mask.dtype,
         is_causal=is_causal,
+        has_extents=extents is not None and extents.is_contiguous() and not misalignment(extents),
     )

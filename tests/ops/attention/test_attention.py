@@ -23,6 +23,12 @@ from support.attention import (
         *slow((3, 28, 4, 1300, 1300, 128, 128), (40, 12, 12, 197, 197, 64, 64)),
         *slow((2, 142, 2, 3, 9000, 128, 128), (5, 8, 1, 650, 1200, 256, 256)),
         *slow((1, 4, 4, 2, 3000, 192, 128), (9, 20, 20, 600, 600, 128, 128)),
+        *slow(
+            (1, 8, 1, 1, 4096, 64, 64), (8, 32, 8, 1, 1024, 128, 128), (2, 7, 1, 1, 1100, 24, 40)
+        ),
+        *slow(
+            (1, 4, 2, 4, 4000, 256, 256), (1, 8, 2, 1, 4100, 64, 64), (40, 8, 4, 1, 1100, 64, 64)
+        ),
     ],
     ids=str,
 )
@@ -71,6 +77,19 @@ def test_masks(kernel, name, sizes):
     assert_near_oracle(kernel(q, k, v, mask), q, k, v, mask)
     if name in ("padding", "bias"):
         assert_near_oracle(kernel(q, k, v, mask, is_causal=True), q, k, v, mask, is_causal=True)
+
+
+@pytest.mark.parametrize("sizes", [(2, 500), *slow((1, 1500), (300, 700))], ids=str)
+def test_extents_from_an_earlier_scan_change_no_bit(kernel, sizes):
+    queries, keys = map(length, sizes)
+    q, k, v = kernel.inputs(2, 4, 2, queries, keys, 64)
+    masks = _masks(2, 4, queries, keys, kernel.dtype, kernel.device)
+    masks["expanded"] = masks["padding"].expand(2, 4, queries, keys)
+    del masks["nothing"], masks["empty rows"]  # These have no entry for each key.
+    for mask in masks.values() if HAS_GPU else [masks["expanded"]]:
+        extents = torch.ops.pmpp._mask_extents(mask)
+        assert_same_bits(extents, torch.ops.pmpp._mask_extents(mask, backend="torch"))
+        assert_same_bits(kernel(q, k, v, mask, extents=extents)[0], kernel(q, k, v, mask)[0])
 
 
 def test_a_row_of_the_lowest_value_weighs_its_keys_evenly(kernel):
@@ -123,6 +142,15 @@ def test_nan_stays_in_its_row(kernel):
         ({"v": torch.ones(1, 2, 5, 12)}, ValueError, "multiples of 8 up to 256"),
         ({"mask": torch.ones(3, 4)}, ValueError, r"mask has shape \(3, 4\)"),
         ({"mask": torch.ones(3, 5).int()}, TypeError, "mask has dtype torch.int32"),
+        ({"extents": torch.ones(5).int()}, ValueError, "extents must be"),
+        ({"mask": torch.ones(3, 5), "extents": torch.ones(5).int()}, ValueError, "extents must be"),
+        ({"mask": torch.ones(1), "extents": torch.ones(5).int()}, ValueError, "extents must be"),
+        ({"mask": torch.ones(5), "extents": torch.ones(5)}, ValueError, "extents must be"),
+        (
+            {"mask": torch.ones(5), "extents": torch.ones(5).int(), "is_causal": True},
+            ValueError,
+            "extents must be",
+        ),
         ({"scale": -1.0}, ValueError, "scale is -1.0"),
     ],
 )

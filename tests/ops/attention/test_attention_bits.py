@@ -76,6 +76,19 @@ def test_steps_with_dynamic_and_static_caches(kernel, sequence, count):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("batches", [1, 3, 200])
+@pytest.mark.parametrize("keys", [1024, 2500, 4096, 5000])
+def test_decode_equals_prefill_however_its_chunks_are_combined(kernel, batches, keys):
+    """On Hopper that is in a cluster, in the combine kernel, or in one CTA for a large batch."""
+    q, k, v = kernel.inputs(1, 4, 1, 40, keys, 64)
+    mask = torch.arange(keys, device=kernel.device) >= 37
+    expected = [each[:, :, -1:] for each in kernel(q, k, v, mask)]
+    found = kernel(*(x.expand(batches, -1, -1, -1) for x in (q[:, :, -1:], k, v)), mask)
+    for ours, alone in zip(found, expected, strict=True):
+        assert_same_bits(ours, alone.expand_as(ours))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["bool", "lowest"])
 def test_padded_encoder(kernel, form):
     inputs = kernel.inputs(1, 2, 2, length(600), length(600), 64)

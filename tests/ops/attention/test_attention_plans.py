@@ -14,17 +14,19 @@ def _meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _plan(q, k, mask=None, card=H100, is_causal=False):
+def _plan(q, k, mask=None, extents=None, card=H100, is_causal=False):
     options = {"scale": 1.0, "is_causal": is_causal, "widen": False}
-    results = tuple(map(allocate, OP.check(q, k, k, mask, **options)))
-    return OP.cuda(OP.describe(results, q, k, k, mask, **options), card)
+    results = tuple(map(allocate, OP.check(q, k, k, mask, extents, **options)))
+    return OP.cuda(OP.describe(results, q, k, k, mask, extents, **options), card)
 
 
 @pytest.mark.parametrize(
     ("batch", "queries", "mask", "kernels"),
     [
-        (1, 1, None, ["bfloat16_128", "combine_bfloat16"]),
-        (64, 1, None, ["bfloat16_128"]),
+        (1, 1, None, ["decode_bfloat16_128"]),
+        (2, 1, None, ["decode_bfloat16_128", "combine_bfloat16"]),
+        (1, 3, None, ["bfloat16_128", "combine_bfloat16"]),
+        (64, 1, None, ["decode_bfloat16_128"]),
         (1, 4096, _meta(4096, 4096, dtype=torch.bool), ["scan_bool", "bfloat16_128"]),
         (1, 4096, _meta(4096, 4096).T, ["copy_2", "scan_bfloat16", "bfloat16_128"]),
     ],
@@ -32,6 +34,19 @@ def _plan(q, k, mask=None, card=H100, is_causal=False):
 def test_steps(batch, queries, mask, kernels):
     plan = _plan(_meta(batch, 32, queries, 128), _meta(batch, 8, 4096, 128), mask)
     assert [step.kernel.removeprefix("attention_") for step in plan.steps] == kernels
+
+
+@pytest.mark.parametrize(("batch", "cluster"), [(1, 2), (8, 2), (32, 1)])
+def test_decode_with_extents_is_one_launch(batch, cluster):
+    mask = _meta(batch, 1, 1, 1024, dtype=torch.bool)
+    extents = torch.ops.pmpp._mask_extents(mask)
+    plan = _plan(_meta(batch, 32, 1, 64), _meta(batch, 8, 1024, 64), mask, extents)
+    (step,) = plan.steps
+    assert (step.settings["cluster"], step.settings["splits"], plan.scratch) == (
+        cluster,
+        cluster,
+        0,
+    )
 
 
 def test_scratch_is_far_smaller_than_the_scores():

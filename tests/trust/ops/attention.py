@@ -1,4 +1,4 @@
-"""Random cases of attention, against fp64 and for one query alone."""
+"""Random cases of attention, against fp64 and for one query alone, and of its mask scan."""
 
 import math
 import random
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 from support import assert_same_bits
-from support.attention import assert_near_oracle
+from support.attention import additive, assert_near_oracle
 from support.matmul import DTYPES, normal
 
 from trust import calls
@@ -18,6 +18,7 @@ _ON_GPU = (
     _SMALL,
     (3, 3, 8, 200, 300),
     (2, 1, 4, 3, 3000),
+    (2, 1, 8, 1, 6000),
     (1, 1, 1, 500, 1400),
     (20, 6, 2, 300, 300),
 )
@@ -73,4 +74,36 @@ def _promises(case, memory, results, device):
         assert_same_bits(found[0], results[0][-1:, :, row, None])
 
 
-TRIALS = {"_attention": Trial(_draw, _judge, _values, _promises)}
+def _draw_mask(draws):
+    shape = [draws.randint(1, 3), draws.randint(1, 3), draws.size(20), draws.size(700)]
+    mask = draws.input(shape[draws.randrange(4) :], draws.choice([torch.bool, *DTYPES]))
+    return {"inputs": (mask._replace(negated=False),), "out": None}
+
+
+def _mask_values(case, count, dtype):
+    is_shown = _values(case, count, torch.bool)
+    if dtype == torch.bool:
+        return is_shown
+    shown = normal(count, dtype=dtype, device="cpu") * (case.seed % 3 == 0)
+    return shown.where(is_shown, random.Random(case.seed).choice([-math.inf, -1e4]))
+
+
+def _judge_extents(case, result, mask):
+    """Each row's visible keys, in plain Python. The rest has the bits of the op's formula."""
+    if not mask.numel():
+        return assert_same_bits(result, torch.empty(0, dtype=torch.int32))
+    assert_same_bits(result, torch.ops.pmpp._mask_extents(mask, backend="torch").cpu())
+    distinct = mask[tuple(slice(None if step else 1) for step in mask.stride()[:-1])]
+    rows = distinct if mask.dtype != torch.bool else additive(distinct, torch.float32)
+    for index, row in enumerate(rows.reshape(-1, mask.shape[-1]).tolist()):
+        threshold = max(row) - 8192
+        seen = [key for key, bias in enumerate(row) if bias > threshold]
+        low, high, _, is_interval = result[4 * index :][:4].tolist()
+        assert (low, high) == ((seen[0], seen[-1] + 1) if seen else (2**31 - 1, 0))
+        assert is_interval == (not any(row[low:high]))
+
+
+TRIALS = {
+    "_attention": Trial(_draw, _judge, _values, _promises),
+    "_mask_extents": Trial(_draw_mask, _judge_extents, _mask_values),
+}

@@ -12,13 +12,15 @@ from pmpp.core.geometry import ceil_div, round_up
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.core.sizes import contiguous_strides
 from pmpp.problems import attention as problems
-from pmpp.problems.attention import AttentionProblem, Matrices
+from pmpp.problems.attention import AttentionProblem, MaskProblem, Matrices
 
 ARCH = 90
 #: By the most columns in a head: keys in a KV tile, and the most consumers in a CTA.
 _SHAPES = {64: (128, 2), 128: (128, 2), 256: (64, 1)}
 #: As in `csrc/kernels/attention/params.cuh`.
-_CONSUMER_ROWS, _ROWS_PER_ORIGIN, _EXTENT_BYTES, _ORIGIN_BYTES = 64, 8, 16, 4
+_CONSUMER_ROWS, ROWS_PER_ORIGIN, _EXTENT_WORDS, _MAX_CLUSTER = 64, 8, 4, 8
+#: The most rows in a pack that the kernel's decode variant takes.
+_DECODE_ROWS = 8
 _SCRATCH_ALIGNMENT = 256
 #: The share of L2 for the keys and values that CTAs read at the same time.
 _L2_DIVISOR = 2
@@ -71,11 +73,12 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
             inputs[name], copies[name] = steps.copy(name, tensor, shape, dtype)
     problem = replace(problem, **copies)
 
-    mask, extents = _scan(problem, inputs["mask"], steps)
+    mask, extents = _mask(problem, inputs["mask"], steps)
     head_dim = next(each for each in _SHAPES if max(problem.key_size, problem.value_size) <= each)
     schedule, splits = _schedule(problem, card, head_dim)
-    partials = steps.reserve(4 * problem.partial_floats(splits) if splits > 1 else 0)
-    results = [Buffer("out"), Buffer("second"), partials if splits > 1 else Buffer("out")]
+    has_combine = splits > schedule["cluster"]
+    partials = steps.reserve(4 * problem.partial_floats(splits)) if has_combine else Buffer("out")
+    results = [Buffer("out"), Buffer("second"), partials]
     output: Settings = {
         "rows": query_rows,
         "value_size": problem.value_size,
@@ -95,34 +98,69 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
         "chunk": problems.CHUNK,
     }
     buffers = [*results, *inputs.values(), extents]
-    steps.steps.append(Step(f"attention_{_name(problem.dtype)}_{head_dim}", buffers, settings))
-    if splits > 1:
+    kernel = "attention_decode" if _is_decode(problem, schedule["packed_heads"]) else "attention"
+    steps.steps.append(Step(f"{kernel}_{_name(problem.dtype)}_{head_dim}", buffers, settings))
+    if has_combine:
         steps.steps.append(Step(f"attention_combine_{_name(problem.dtype)}", results, output))
     return Plan(steps.steps, steps.scratch)
+
+
+def plan_scan(problem: MaskProblem, card: Card) -> Plan:
+    """The mask scan alone, for several calls of attention to share."""
+    if card.arch != ARCH:
+        raise Unsupported("its attention is for Hopper")
+    steps, mask = _Steps(), Buffer("mask")
+    if problem.mask.column != 1:
+        mask, dense = steps.copy(
+            "mask", problem.mask, (*problem.shape, problem.keys), problem.dtype
+        )
+        problem = problem._replace(mask=dense)
+    return Plan([*steps.steps, _scan(problem, mask, Buffer("out"))], steps.scratch)
+
+
+def extents_words(batches: int, heads: int, rows: int) -> int:
+    """The 32-bit words that a scan writes: each row's extent, and then the origins."""
+    return batches * heads * (rows * _EXTENT_WORDS + (rows - 1) // ROWS_PER_ORIGIN + 1)
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _scan(problem: AttentionProblem, mask: Buffer, steps: _Steps) -> tuple[Settings, Buffer]:
-    """Adds the mask scan. Returns the mask's settings, and the buffer of its rows' extents."""
+def _mask(problem: AttentionProblem, mask: Buffer, steps: _Steps) -> tuple[Settings, Buffer]:
+    """The mask's settings, and the buffer of its rows' extents. Adds a scan if one is needed."""
     if problem.mask is None or problem.mask_dtype is None:
         return {"mask_bytes": 0}, mask
-    batches, heads, rows = problem.mask_shape
-    matrix_bytes = rows * _EXTENT_BYTES + ceil_div(rows, _ROWS_PER_ORIGIN) * _ORIGIN_BYTES
-    extents = steps.reserve(batches * heads * matrix_bytes)
-    settings: Settings = {
-        "mask_bytes": problem.mask_dtype.itemsize,
-        "mask": problem.mask[:3],
-        "mask_shape": (batches, heads, rows),
-    }
-    own: Settings = {**settings, "keys": problem.keys, "is_causal": problem.is_causal}
-    steps.steps.append(Step(f"attention_scan_{_name(problem.mask_dtype)}", [mask, extents], own))
-    return settings, extents
+    shape, extents = problem.mask_shape, Buffer("extents")
+    scan = MaskProblem(problem.mask, problem.mask_dtype, shape, problem.keys, problem.is_causal)
+    if not problem.has_extents:
+        extents = steps.reserve(4 * extents_words(*shape))
+        steps.steps.append(_scan(scan, mask, extents))
+    return _mask_settings(scan), extents
 
 
-def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[Settings, int]:
+def _mask_settings(scan: MaskProblem) -> Settings:
+    return {"mask_bytes": scan.dtype.itemsize, "mask": scan.mask[:3], "mask_shape": scan.shape}
+
+
+def _scan(scan: MaskProblem, mask: Buffer, extents: Buffer) -> Step:
+    settings: Settings = {**_mask_settings(scan), "keys": scan.keys, "is_causal": scan.is_causal}
+    return Step(f"attention_scan_{_name(scan.dtype)}", [mask, extents], settings)
+
+
+def _is_decode(problem: AttentionProblem, packed_heads: int) -> bool:
+    return packed_heads * problem.queries <= _DECODE_ROWS
+
+
+def _cluster(problem: AttentionProblem, card: Card, packs: int) -> int:
+    """A cluster's CTAs at decode: one for each chunk if all clusters run at once, or else one."""
+    chunks = ceil_div(problem.seen_keys, problems.CHUNK)
+    # A cluster must lie within one GPC, so clusters of more than two leave some SMs unused.
+    usable_sms = card.num_sms if chunks == 2 else card.num_sms * 3 // 4
+    return chunks if chunks <= _MAX_CLUSTER and packs * chunks <= usable_sms else 1
+
+
+def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[dict[str, int], int]:
     """The tile scheduler's settings, and the number of CTAs that share a row's keys (split-KV)."""
     block_n, max_consumers = _SHAPES[head_dim]
     group = problem.packable_heads
@@ -136,7 +174,8 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[Set
     # A second consumer shares the first one's KV tiles, but is added only once every SM has work.
     consumers = max_consumers if tiles > 1 and packs * tiles > card.num_sms else 1
     m_blocks = ceil_div(tiles, consumers)
-    splits = problem.num_splits(packs * m_blocks, card.num_sms, block_n)
+    cluster = _cluster(problem, card, packs) if _is_decode(problem, packed_heads) else 1
+    splits = cluster if cluster > 1 else problem.num_splits(packs * m_blocks, card.num_sms, block_n)
 
     section_packs, section_stride = (
         _section(problem, card, packed_heads, m_blocks) if splits == 1 else (1, m_blocks)
@@ -144,6 +183,9 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[Set
     settings = {
         "packed_heads": packed_heads,
         "consumers": consumers,
+        "cluster": cluster,
+        "prefetched": 0,  # EXPERIMENT
+        "evict_first": 0,  # EXPERIMENT
         "m_blocks": m_blocks,
         "section_packs": min(section_packs, packs),
         "section_stride": section_stride,

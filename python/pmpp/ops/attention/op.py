@@ -1,6 +1,7 @@
 """Fused attention whose bits depend only on a query and the keys that it sees.
 
 It returns the result and each row's log-sum-exp. Both are zero for a row that sees no key.
+`extents` is the result of `_mask_extents(mask)`, and spares the CUDA back end its own scan.
 """
 
 import math
@@ -12,6 +13,7 @@ from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, contiguous_strides, holds, is_one
 from pmpp.core.triton import Triton
 from pmpp.ops.attention import cuda
+from pmpp.ops.attention import extents as scan
 from pmpp.ops.attention.rules import RULES
 from pmpp.problems.attention import describe
 
@@ -26,12 +28,13 @@ def check(
     k: torch.Tensor,
     v: torch.Tensor,
     mask: torch.Tensor | None,
+    extents: torch.Tensor | None = None,
     *,
     scale: float,
     is_causal: bool,
     widen: bool,
 ) -> tuple[Result, Result]:
-    device = common_device(NAME, q=q, k=k, v=v, mask=mask)
+    device = common_device(NAME, q=q, k=k, v=v, mask=mask, extents=extents)
     require_dtype(NAME, "q", q.dtype, DTYPES)
     require_dtype(NAME, "k", k.dtype, [q.dtype])
     require_dtype(NAME, "v", v.dtype, [q.dtype])
@@ -51,6 +54,11 @@ def check(
                 f"pmpp.{NAME}: mask has shape {tuple(mask.shape)}, "
                 f"which does not broadcast to {scores}"
             )
+    if extents is not None and (is_causal or not _are_extents_of(extents, mask, k.shape[2])):
+        raise ValueError(
+            f"pmpp.{NAME}: extents must be the result of {scan.NAME}(mask), for a mask with an "
+            "entry for each key, in a call that is not causal"
+        )
     if isinstance(scale, float) and not 0 < scale <= torch.finfo(torch.float32).max:
         raise ValueError(f"pmpp.{NAME}: scale is {scale}; it must be positive and finite in fp32")
     shape = (*rows, v.shape[3])
@@ -69,6 +77,12 @@ def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
         and agree(q.shape[1] % k.shape[1], 0)
         and all(0 < n <= MOST_SIZE and n % SIZE_STEP == 0 for n in (k.shape[3], v.shape[3]))
     )
+
+
+def _are_extents_of(extents: torch.Tensor, mask: torch.Tensor | None, keys: int) -> bool:
+    if mask is None or mask.dim() == 0 or (extents.dtype, extents.dim()) != (torch.int32, 1):
+        return False
+    return agree(mask.shape[-1], keys) and agree(extents.shape[0], scan.check(mask).shape[0])
 
 
 def _strides(q: torch.Tensor, k: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -95,6 +109,7 @@ def formula(
     k: torch.Tensor,
     v: torch.Tensor,
     mask: torch.Tensor | None,
+    extents: torch.Tensor | None = None,
     *,
     scale: float,
     is_causal: bool,
@@ -120,7 +135,7 @@ def triton() -> Triton:
 
 OP = Op(
     name=NAME,
-    tensors="Tensor q, Tensor k, Tensor v, Tensor? mask=None",
+    tensors="Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? extents=None",
     # `widen` leaves the result in fp32, where a change in the order of a sum is seldom hidden.
     options="float scale, bool is_causal=False, bool widen=False",
     results=2,

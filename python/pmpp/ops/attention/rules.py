@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(results[1])
-    q, k, v, mask = call.tensors.values()
+    q, k, v, mask, _ = call.tensors.values()
     assert q is not None and k is not None and v is not None
     ctx.save_for_backward(q, k, v, mask, *results)
     ctx.options = call.options["scale"], call.options["is_causal"]
@@ -34,7 +34,7 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> Tensors:
     else:
         compute = _Fused.apply if torch.is_grad_enabled() else _Fused.forward
         grads = compute(grad, q, k, v, mask, out, lse, *ctx.options, ctx.kernel, wants_mask)
-    return *grads[:3], grads[3] if wants_mask else None
+    return *grads[:3], grads[3] if wants_mask else None, None
 
 
 def _by_formula(options: tuple[float, bool], wants_mask: bool, *tensors: Any) -> tuple[Tensor, ...]:
@@ -75,7 +75,7 @@ class _Fused(torch.autograd.Function):
 
 
 def _tangent(call: Call, tangents: Tensors) -> tuple[Tensor, None]:
-    tensors: Any = call.tensors.values()
+    tensors: Any = [*call.tensors.values()][:4]
     options = call.options["scale"], call.options["is_causal"]
     with unrouted(), no_autocast():
         return derivatives.tangent(*tensors, tangents, *options), None  # type: ignore[call-arg]
