@@ -22,11 +22,12 @@ struct Axis {
 };
 
 // For a 16-bit tensor whose boxes are one panel wide.
-sm90::TensorMapEncoder encoder_for(int64_t columns, Axis y, Axis z, Axis batch) {
+sm90::TensorMapEncoder encoder_for(int64_t columns, Axis y, Axis z, Axis batch,
+                                   Axis outer = {1, 0}) {
   constexpr int kBytes = 2;
-  return sm90::TensorMapEncoder({kBytes, columns, y.size, z.size, batch.size, 1, kBytes * y.stride,
-                                 kBytes * z.stride, kBytes * batch.stride, 0, kPanel, y.box,
-                                 z.box});
+  return sm90::TensorMapEncoder({kBytes, columns, y.size, z.size, batch.size, outer.size,
+                                 kBytes * y.stride, kBytes * z.stride, kBytes * batch.stride,
+                                 kBytes * outer.stride, kPanel, y.box, z.box});
 }
 
 Params read_params(const Settings& settings, int head_dim) {
@@ -38,6 +39,7 @@ Params read_params(const Settings& settings, int head_dim) {
   params.consumers = settings.integer("consumers");
   params.cluster = Divider(settings.integer("cluster"));
   params.prefetched = settings.integer("prefetched");    // EXPERIMENT
+  params.clips = settings.integer("clips");              // EXPERIMENT
   params.evict_first = settings.integer("evict_first");  // EXPERIMENT
 
   const Sizes sizes(head_dim);
@@ -93,10 +95,13 @@ Step make_step(const Settings& settings, void (*kernel)(Params), int head_dim, i
   const auto queries =
       encoder_for(key_size, {planned.output.heads, q.head, planned.packed_heads.divisor},
                   {planned.output.queries, q.row, planned.consumer_queries}, {batches, q.batch});
+  // The keys are a sliding window of one tile, and the outer axis moves it. See `kv_coord`.
+  const int block_n = block_n_for(head_dim), window = std::min(planned.keys, block_n);
   const auto kv_encoder = [&](const char* name, int columns) {
     const TensorRef tensor = read_tensor(settings, name);
-    return encoder_for(columns, {planned.keys, tensor.row, block_n_for(head_dim)},
-                       {settings.integer("key_heads"), tensor.head}, {batches, tensor.batch});
+    return encoder_for(columns, {window, tensor.row, block_n},
+                       {settings.integer("key_heads"), tensor.head}, {batches, tensor.batch},
+                       {planned.keys - window + 1, tensor.row});
   };
   const auto keys = kv_encoder("k", key_size), values = kv_encoder("v", planned.output.value_size);
   const Launcher launch(kernel, settings.integer("blocks"), (consumers + 1) * kWarpgroup,

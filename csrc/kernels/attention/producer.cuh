@@ -101,6 +101,16 @@ __device__ __forceinline__ void schedule_and_load_q(const Params& params) {
   }
 }
 
+// The box of the KV tile at `start`. The tensor maps see the keys through a window of one tile,
+// which is placed to stop at `end`. TMA fills the rest of the tile with zeros, and so does not read
+// the unused part of a static cache from DRAM.
+template <int kBlockN>
+__device__ __forceinline__ ptx::TmaCoord kv_coord(int panel, int start, int end, int head,
+                                                  int batch) {
+  const int window = max(min(start, end - kBlockN), 0);
+  return {panel * kPanel, start - window, head, batch, window};
+}
+
 // Runs in one thread. The first loads of K and V must wait for the mask's extents, so in the
 // meantime L2 fetches the first keys, which is where most sequences start.
 template <typename Shape>
@@ -116,8 +126,9 @@ __device__ __forceinline__ void prefetch_first_work(const Params& params) {
   const int head = params.group.quotient(work.head);
   for (int i = 0; i < params.prefetched; ++i) {
     for (int panel = 0; panel < Shape::kPanels; ++panel) {
-      ptx::tma_prefetch_to_l2(i % 2 ? params.v : params.k,
-                              {panel * kPanel, i / 2 * Shape::kBlockN, head, work.batch, 0});
+      ptx::tma_prefetch_to_l2(
+          i % 2 ? params.v : params.k,
+          kv_coord<Shape::kBlockN>(panel, i / 2 * Shape::kBlockN, params.keys, head, work.batch));
     }
   }
 }
@@ -138,10 +149,16 @@ __device__ __forceinline__ void load_kv(const Params& params) {
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
         const uint32_t to = pipeline.buffer() + panel * Shape::kBlockN * kRowBytes;
         if (Shape::kDecode && params.evict_first)
-          ptx::tma_load_evict_first(to, map, {panel * kPanel, start, head, work.batch, 0},
-                                    pipeline.full());
+          ptx::tma_load_evict_first(
+              to, map,
+              kv_coord<Shape::kBlockN>(panel, start, params.clips ? work.end : params.keys, head,
+                                       work.batch),
+              pipeline.full());
         else
-          ptx::tma_load(to, map, {panel * kPanel, start, head, work.batch, 0}, pipeline.full());
+          ptx::tma_load(to, map,
+                        kv_coord<Shape::kBlockN>(
+                            panel, start, params.clips ? work.end : params.keys, head, work.batch),
+                        pipeline.full());
       }
       pipeline.advance();
     };

@@ -185,6 +185,7 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[dic
         "consumers": consumers,
         "cluster": cluster,
         "prefetched": 0,  # EXPERIMENT
+        "clips": 1,  # EXPERIMENT
         "evict_first": 0,  # EXPERIMENT
         "m_blocks": m_blocks,
         "section_packs": min(section_packs, packs),
