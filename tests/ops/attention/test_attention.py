@@ -87,8 +87,9 @@ def test_extents_from_an_earlier_scan_change_no_bit(kernel, sizes):
     masks["expanded"] = masks["padding"].expand(2, 4, queries, keys)
     del masks["nothing"], masks["empty rows"]  # These have no entry for each key.
     for mask in masks.values() if HAS_GPU else [masks["expanded"]]:
-        extents = torch.ops.pmpp._mask_extents(mask)
-        assert_same_bits(extents, torch.ops.pmpp._mask_extents(mask, backend="torch"))
+        extents = torch.ops.pmpp._mask_extents(mask, backend="torch")
+        if kernel.backend == "cuda":
+            assert_same_bits(torch.ops.pmpp._mask_extents(mask, backend="cuda"), extents)
         assert_same_bits(kernel(q, k, v, mask, extents=extents)[0], kernel(q, k, v, mask)[0])
 
 
