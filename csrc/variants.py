@@ -69,6 +69,18 @@ SMALL_K_WIDTHS = SKINNY_WIDTHS = (8, 16, 32)
 GEMV_HEIGHTS = (8, 16)
 
 
+def _swap_ab(atoms: int, tokens: int, reduces: bool, *kinds: str) -> dict[str, str]:
+    """`kinds` name values of `Kind` in its params.cuh."""
+    name, shape = f"{atoms}x{tokens}" + "_reducing" * reduces, f"{atoms}, {tokens}, {reduces:d}"
+    return {
+        f"gemm_sm90_swap_ab_{x}_{name}_{kind}".removesuffix("_dense"): (
+            f"prepare<Shape<{_FORMATS[x][0]}, {shape}, Kind::k{kind.title()}>>"
+        )
+        for x in _SIXTEEN_BIT
+        for kind in kinds
+    }
+
+
 def _general(
     formats: Sequence[str], *tiles: tuple[int, int, int], shifted: bool = False
 ) -> dict[str, str]:
@@ -102,12 +114,9 @@ FAMILIES = {
         "gemm/sm90/swap_ab/kernel.cuh",
         "gemm::sm90_swap_ab",
         {
-            f"gemm_sm90_swap_ab_{x}_{atoms}x{tokens}" + "_reducing" * adds + "_grouped" * grouped: (
-                f"prepare<Shape<{_FORMATS[x][0]}, {atoms}, {tokens}, {adds}, {grouped}>>"
-            )
-            for atoms, tokens, adds in ((2, 192, 0), (1, 256, 0), (1, 128, 1))
-            for x in _SIXTEEN_BIT
-            for grouped in (0, 1)
+            **_swap_ab(2, 192, False, "dense", "grouped", "extended"),
+            **_swap_ab(1, 256, False, "dense", "grouped", "extended"),
+            **_swap_ab(1, 128, True, "dense", "grouped"),
         },
         per_unit=1,
         architectures=(90,),

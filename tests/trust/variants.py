@@ -12,7 +12,7 @@ from support.matmul import BFLOAT, FLOAT, HALF
 from pmpp.core.geometry import ceil_div
 from pmpp.csrc.variants import GEMV_HEIGHTS, SMALL_K_WIDTHS
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.product import K_BLOCK, products
+from pmpp.gemm.product import ACTIVATIONS, K_BLOCK, products
 from pmpp.gemm.sm80 import gemv_fp32, multistage, small_k, small_mn
 from pmpp.gemm.sm90 import general, skinny_fp32, swap_ab
 from pmpp.gemm.sm90.general.tiling import SHIFTED, TILINGS
@@ -151,6 +151,7 @@ SCENES = {
     "shifted and skewed": Scene("ntn", "", lambda m, n, k: (1000, 22, k + 7)),
     "kept sums": Scene("ntn", "bias relu keep"),
     "kept sums, odd": Scene("ntn", "relu keep", lambda m, n, k: (m + 3, n + 5, 3 * k + 8)),
+    "stepwise": Scene("ntn", "bias _gelu residual"),
     "no K": Scene("nnn", "bias", lambda m, n, k: (19, 21, 0)),
 }
 
@@ -174,7 +175,7 @@ def _matmul(backend, form, name, scene, tile, card, forced):
     )
     out = 3 if "in_place" in words else _matrix(scene.layouts[2], scene.batch, m, n, out_dtype)
     options = {
-        "activation": next((w for w in words if w in ("relu", "gelu", "gelu_tanh", "silu")), None),
+        "activation": next((word for word in words if word in ACTIVATIONS), None),
         "out_dtype": out_dtype,
         "batch_invariant": "split" not in words,
     }
@@ -289,6 +290,10 @@ def _odd_matmul(card):
         ]:
             scene = Scene(layouts, "bias", lambda *given: given, batch=(2,))
             yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
+        for form, atoms in itertools.product(("float16", "bfloat16"), (1, 2)):
+            scene = Scene("nnn", "bias _gelu_tanh", lambda *given: given)
+            tiling = swap_ab.Tiling(40, atoms=atoms, consumers=2)
+            yield _matmul("cuda", form, "stepwise", scene, (75, 320, 72), few, tiling)
         kept, shifted = chunked._replace(epilogue="relu keep"), chunked._replace(layouts="onn")
         few = replace(card, num_sms=SHIFTED[0].cluster_size)
         yield _matmul("cuda", "bfloat16", "kept chunks", kept, (9, 21, 1032), few, None)

@@ -57,8 +57,8 @@ def default(problem: MatmulProblem, card: Card) -> Config:
 
 def bucket(problem: MatmulProblem, card: Card) -> str | None:
     """Sizes count by the default's tiles, whose number decides how well a tile fills the card."""
-    if problem.k == 0:
-        return None
+    if problem.k == 0 or (problem.activation or "").startswith("_"):
+        return None  # A stepwise call runs the plain product, which is tuned by itself.
     a, b, out, start, slice_k = setup_for(problem, card)
     is_fused = (
         problem.activation or problem.residual or (problem.bias and problem.bias.row_stride != 0)

@@ -12,8 +12,10 @@ from pmpp.core.plan import Buffer, Settings
 from pmpp.problems.alignment import is_whole_vectors
 from pmpp.problems.matmul import MatmulProblem, Matrices, batch_class
 
+#: The activations that round as torch's separate ops do.
+STEPWISE = ("_identity", "_relu", "_gelu", "_gelu_tanh", "_silu")
 #: In the order of `Activation` in activation.cuh.
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", *STEPWISE)
 #: Kernels count rows, columns and tiles in 31 bits, with room to step past the end.
 MAX_EXTENT = 1 << 30
 MAX_K = (1 << 31) - (1 << 16)

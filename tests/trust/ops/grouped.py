@@ -8,6 +8,7 @@ from support import assert_same_bits
 from support.grouped import spans
 from support.matmul import ACTIVATIONS, DTYPES
 
+from pmpp.ops.matmul.activations import STEPWISE
 from trust import calls
 from trust.cases import Layout
 from trust.ops import matmul
@@ -71,11 +72,12 @@ def _draw_gated(draws):
         groups, rows, shape = None, [*draws.choices([1, 2], k=draws.choice([0, 0, 2])), m], [k, n]
     a, gate = draws.input([*rows, k], dtype), _weights(draws, shape, dtype)
     up = gate if draws.chance(0.8) else _weights(draws, shape, dtype)
-    return {
+    fields = {
         **_fields(draws, (a, gate, up), 3, groups, m),
         "out": draws.out([*rows, n], dtype),
         "options": {"activation": draws.choice(["silu", *ACTIVATIONS])},
     }
+    return matmul.sometimes_stepwise(draws, fields) if groups is None else fields
 
 
 def _draw_over_k(draws):
@@ -103,7 +105,8 @@ def _judge_grouped(case, result, a, b, offsets, bias):
 
 def _judge_gated(case, result, a, gate, up, offsets):
     x, x_slack = _bounds(case, a, gate, offsets, None, case.options["activation"])
-    y, y_slack = _bounds(case, a, up, offsets)
+    rounding = "_identity" if case.options["activation"] in STEPWISE else None
+    y, y_slack = _bounds(case, a, up, offsets, None, rounding)
     slack = (x.abs() + x_slack) * (y.abs() + y_slack) * (1 + 2**-23) - (x * y).abs()
     Bounds(x * y, slack).check(result, a.dtype)
 

@@ -9,6 +9,7 @@ import torch
 from support import assert_same_bits
 from support import matmul as matmul_support
 
+from pmpp.ops.matmul.activations import STEPWISE, stepwise
 from trust import calls
 from trust.trial import Bounds, Trial, with_specials
 
@@ -59,13 +60,22 @@ def _draw(draws):
     out = draws.out(shape, options["out_dtype"] or dtype)
     if out and residual and draws.chance(0.4):
         residual, out = out, 3
-    return {
+    fields = {
         "inputs": (a, b, bias, residual),
         "out": out,
         "options": options,
         "values": draws.own.choice(["whole", "whole", "real", "real", "real", "special"]),
         "tf32": dtype == torch.float32 and draws.chance(0.25),
     }
+    return fields if plain else sometimes_stepwise(draws, fields)
+
+
+def sometimes_stepwise(draws, fields):
+    """Triton has no kernels of its own for the stepwise activations."""
+    options = fields["options"]
+    if fields["inputs"][0].dtype.itemsize == 2 and draws.backend != "triton" and draws.chance(0.25):
+        options["activation"] = stepwise(options["activation"])
+    return fields
 
 
 def _draw_activated(draws):
@@ -116,9 +126,19 @@ def bounds(case, a, b, bias=None, residual=None, activation=None):
         # Chunks bound the drift however long K is, as docs/numerics.md promises.
         promised = 1e-4 if b.dim() == 1 or b.shape[-1] <= 256 else 1e-3
         slack = torch.minimum(slack, promised * magnitude)
+    if activation in STEPWISE:
+        slack = _rounded_twice(slack, matmul_support.oracle(a, b, bias), a.dtype)
+        activation = STEPWISE[activation]
     if activation not in (None, "relu"):
         slack = _through_a_curve(slack, matmul_support.oracle(a, b, bias))
     return Bounds(matmul_support.oracle(a, b, bias, residual, activation), slack)
+
+
+def _rounded_twice(slack, argument, dtype):
+    """A stepwise activation rounds its argument, which may overflow, and a result no larger."""
+    size, limits = argument.abs().nan_to_num(0, 0) + slack, torch.finfo(dtype)
+    slack = slack + 1.01 * limits.eps * (size + limits.smallest_normal)
+    return torch.where(size > limits.max, math.inf, slack)
 
 
 def _through_a_curve(slack, argument):

@@ -73,7 +73,7 @@ struct DirectEpilogue {
     if (!contains(origin)) return;
     if (__builtin_expect(is_fused(), false)) {
       add<Format>(values, bias, origin);
-      activate(values, activation);
+      activate<Format>(values, activation);
       add<Format>(values, residual, origin);
     }
     if (!Format::kIs16Bit || out.is_fp32) {
@@ -106,7 +106,7 @@ struct DirectEpilogue {
   template <typename Format, int kCount>
   __device__ __forceinline__ void fuse_run(float (&values)[kCount], const Coord& first) const {
     add_run<Format>(values, bias, first);
-    activate(values, activation);
+    activate<Format>(values, activation);
     add_run<Format>(values, residual, first);
   }
 

@@ -90,9 +90,8 @@ __global__ void __launch_bounds__(kThreads, 2) reduce(const __grid_constant__ Pa
   epilogue.store_run<Format>(values, to, epilogue.n - coord.column);
   if constexpr (Format::kIs16Bit) {
     if (params.second == Activation::kNone) return;
-#pragma unroll
-    for (float& x : values) x = Format::unpack(Format::pack(x, 0.f)).x;
-    activate(values, params.second);
+    round_to<Format>(values);
+    activate<Format>(values, params.second);
     epilogue.store_run<Format>(values, to + params.second_offset, epilogue.n - coord.column);
   }
 }

@@ -111,13 +111,16 @@ __global__ void __launch_bounds__(Shape::kThreads) kernel(const __grid_constant_
       Shape::finish(acc, plain, tile);
     }
     if (weight == 1) {
+      if constexpr (Shape::Format::kIs16Bit) {
+        if (is_stepwise(params.epilogue.activation)) round_to<typename Shape::Format>(acc);
+      }
 #pragma unroll
       for (int i = 0; i < Shape::kWarpWidth; ++i) acc[i] = __fmul_rn(gate[i], acc[i]);
       break;
     }
 #pragma unroll
     for (int i = 0; i < Shape::kWarpWidth; ++i) gate[i] = acc[i];
-    activate(gate, params.epilogue.activation);
+    activate<typename Shape::Format>(gate, params.epilogue.activation);
   }
   // The slice is computed again, which is cheaper than holding it in a register over the main loop.
   tile.outer = params.scheduler[blockIdx.x].outer;

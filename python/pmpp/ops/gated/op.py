@@ -1,6 +1,7 @@
 """The first half of a gated MLP: `activation(a @ gate) * (a @ up)`, dense or grouped."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from pmpp.ops.gated import rules
 from pmpp.ops.grouped import groups
 from pmpp.ops.grouped import op as grouped
 from pmpp.ops.matmul import op as matmul
-from pmpp.ops.matmul.activations import STEPWISE, activate, check_activation
+from pmpp.ops.matmul.activations import STEPWISE, activate, check_activation, with_separate_steps
 from pmpp.problems import grouped as problem
 
 NAME = "gated_matmul"
@@ -34,7 +35,7 @@ def check(
         )
     if offsets is not None:
         groups.check_offsets(NAME, offsets, gate.shape[0])
-    check_activation(NAME, activation)
+    check_activation(NAME, activation, a.dtype, is_grouped=offsets is not None)
     shape = (*a.shape[:-1], gate.shape[-1])
     return Result(shape, contiguous_strides(shape), a.dtype, device)
 
@@ -74,6 +75,13 @@ def describe(
     return problem.describe(out, a, gate, offsets, up=up, activation=activation)
 
 
+def _in_steps(out: Any, a: torch.Tensor, *others: Any, activation: str) -> None:
+    gates, ups = (torch.ops.pmpp.matmul(a, weight, backend="triton") for weight in others[:2])
+    results = activate(gates, activation, a.dtype) * ups, gates, ups
+    for target, result in zip(out if isinstance(out, tuple) else (out,), results, strict=False):
+        target.copy_(result)
+
+
 OP = Op(
     name=NAME,
     tensors="Tensor a, Tensor gate, Tensor up, Tensor? offsets=None",
@@ -83,7 +91,7 @@ OP = Op(
     describe=describe,
     cuda=select.plan_grouped,
     kernels="gemm",
-    triton=grouped.triton,
+    triton=lambda: with_separate_steps(grouped.triton(), _in_steps),
     rules=rules.RULES,
     prefers_triton=matmul.OP.prefers_triton,
 )

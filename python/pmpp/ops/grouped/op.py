@@ -39,7 +39,7 @@ def check(
             )
     if out_dtype is not None:
         require_dtype(NAME, "out_dtype", out_dtype, same_or_fp32)
-    check_activation(NAME, activation)
+    check_activation(NAME, activation, a.dtype, is_grouped=True)
     shape = (a.shape[0], columns)
     return Result(shape, contiguous_strides(shape), out_dtype or a.dtype, device)
 

@@ -2,9 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import functional
+
+from pmpp.core.triton import Kernel, Triton
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": functional.relu,
@@ -34,7 +37,24 @@ def activate(sums: torch.Tensor, activation: str | None, dtype: torch.dtype) -> 
     return sums if activation is None else ACTIVATIONS[activation](sums)
 
 
-def check_activation(name: str, activation: str | None) -> None:
+def with_separate_steps(triton: Triton, in_steps: Kernel) -> Triton:
+    """Triton's `erf` is not CUDA's, so torch's own ops follow the product of a stepwise call."""
+
+    def prepare(problem: Any, *others: Any) -> Kernel:
+        if problem.activation in STEPWISE:
+            return torch.no_grad()(in_steps)
+        return triton.prepare(problem, *others)
+
+    return triton._replace(prepare=prepare)
+
+
+def check_activation(
+    name: str, activation: str | None, dtype: torch.dtype, is_grouped: bool = False
+) -> None:
+    if activation in STEPWISE and (is_grouped or dtype.itemsize != 2):
+        raise ValueError(
+            f"pmpp.{name}: activation {activation!r} is only for dense products in fp16 or bf16"
+        )
     if activation is not None and activation not in ACTIVATIONS | STEPWISE:
         raise ValueError(
             f"pmpp.{name}: activation must be None or one of {', '.join(map(repr, ACTIVATIONS))}, "

@@ -1,6 +1,7 @@
 """Matrix product with a fused epilogue: `activation(a @ b + bias) + residual`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, broadcast, contiguous_strides, is_one
 from pmpp.core.triton import Triton
 from pmpp.gemm import select
-from pmpp.ops.matmul.activations import activate, check_activation
+from pmpp.ops.matmul.activations import activate, check_activation, with_separate_steps
 from pmpp.ops.matmul.rules import RULES
 from pmpp.ops.matmul.samples import samples
 from pmpp.problems.matmul import describe
@@ -75,7 +76,7 @@ def check(
         raise TypeError(f"pmpp.matmul: a has dtype {a.dtype} but b has dtype {b.dtype}")
     if out_dtype is not None:
         require_dtype("matmul", "out_dtype", out_dtype, _same_or_fp32(a.dtype))
-    check_activation("matmul", activation)
+    check_activation("matmul", activation, a.dtype)
     shape = _product_shape(a, b)
     for argument, addend in addends.items():
         _check_addend(argument, addend, a.dtype, shape)
@@ -105,10 +106,19 @@ def formula(
     return result.to(dtype)
 
 
+def _in_steps(out: torch.Tensor, *tensors: Any, **options: Any) -> None:
+    *operands, residual = tensors
+    sums = torch.ops.pmpp.matmul(
+        *operands, batch_invariant=options["batch_invariant"], backend="triton"
+    )
+    result = activate(sums, options["activation"], sums.dtype)
+    out.copy_(result if residual is None else result.float() + residual)
+
+
 def _triton() -> Triton:
     from pmpp.triton_ops.matmul import prepare, space
 
-    return Triton(prepare, space, samples)
+    return with_separate_steps(Triton(prepare, space, samples), _in_steps)
 
 
 OP = Op(

@@ -2,6 +2,7 @@
 // warp stores its own, so none waits for another.
 #pragma once
 
+#include "../../../ptx/pin.cuh"
 #include "staging.cuh"
 
 namespace pmpp::gemm::sm90_general {
@@ -60,7 +61,13 @@ class Epilogue {
   __device__ __forceinline__ void hold(Accumulators& acc, const Coord& first) {
     if (__builtin_expect(direct_.is_fused(), false)) {
       if (direct_.bias.data) add_bias(acc);
-      activate(acc, direct_.activation);
+      activate<Format, false>(acc, direct_.activation);
+      if (__builtin_expect(is_stepwise(direct_.activation), false)) {
+        activate_stepwise<Format>(acc, direct_.activation);
+        // Unpacked bf16 values are integers to the compiler. Unless this makes them floats again,
+        // ptxas serializes every wgmma.
+        ptx::pin(acc);
+      }
       if (direct_.residual.data) add_residual(acc);
     }
 #pragma unroll

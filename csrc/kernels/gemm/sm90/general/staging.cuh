@@ -80,7 +80,7 @@ class Staging {
         const float2 pair = Format::unpack(vector[i]);
         values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
       }
-      gemm::activate(values, params_.second);
+      gemm::activate<Format>(values, params_.second);
 #pragma unroll
       for (int i = 0; i < 4; ++i) vector[i] = Format::pack(values[2 * i], values[2 * i + 1]);
       pairs[at] = vector;

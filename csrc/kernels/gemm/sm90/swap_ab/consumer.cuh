@@ -104,7 +104,7 @@ class Consumer {
       if (params_.transposed == Transposed::kNeither) {
         return mainloop<kMax, false, false>(acc, k_blocks, passes_turn);
       }
-      if constexpr (kMax % kAtomWeights == 0 && !Shape::kGrouped) {
+      if constexpr (kMax % kAtomWeights == 0 && Shape::kIsDense) {
         if (params_.transposed == Transposed::kBoth) {
           return mainloop<kMax, true, true>(acc, k_blocks, passes_turn);
         }

@@ -66,11 +66,11 @@ class Epilogue {
 
   // The usual epilogues, plain and SwiGLU, have unrolled code of their own.
   __device__ __forceinline__ bool is_usual() const {
-    return params_.is_plain || (Shape::kAtoms == 2 && params_.is_swiglu);
+    return (!Shape::kExtended && params_.is_plain) || (Shape::kAtoms == 2 && params_.is_swiglu);
   }
 
   __device__ __forceinline__ void write_usual(Accumulators& acc, const Tile& tile) {
-    if (Shape::kAtoms == 1 || __builtin_expect(params_.is_plain, true))
+    if (!Shape::kExtended && (Shape::kAtoms == 1 || __builtin_expect(params_.is_plain, true)))
       return write_plain(acc, tile);
     if constexpr (Shape::kAtoms == 2) write_swiglu(acc, tile);
   }
@@ -90,9 +90,10 @@ class Epilogue {
         read_subtile(acc, atom * kSubtiles + subtile,
                      [&](int i, float value) { values[i] = value; });
         if (params_.bias.data) add_bias(values, atom);
-        activate(values, params_.activation);
+        activate<Format, Shape::kExtended>(values, params_.activation);
         if (Shape::kAtoms == 2 && params_.gated) {
           read_subtile<kSubtiles>(acc, kSubtiles + subtile, [&](int i, float value) {
+            if (Shape::kExtended) value = Format::unpack(Format::pack(value, 0.f)).x;
             values[i] = __fmul_rn(values[i], value);
           });
         }
@@ -126,7 +127,7 @@ class Epilogue {
   }
 
  private:
-  __device__ __forceinline__ bool by_tma() const { return !Shape::kGrouped && params_.out.by_tma; }
+  __device__ __forceinline__ bool by_tma() const { return Shape::kIsDense && params_.out.by_tma; }
 
   __device__ __forceinline__ void locate(const Tile& tile) {
     const Output& out = params_.out;
@@ -191,7 +192,8 @@ class Epilogue {
     buffer_ = (buffer_ + kSubtileBytes) % (kBuffersForTma * kSubtileBytes);
   }
 
-  // silu(first atom) * second atom, the gate that nearly all models have.
+  // silu(first atom) * second atom, the gate that nearly all models have. In an extended variant a
+  // gate is always stepwise.
   __device__ __forceinline__ void write_swiglu(const Accumulators& acc, const Tile& tile) {
     locate(tile);
     char* to = to_;
@@ -200,9 +202,15 @@ class Epilogue {
       if (subtile > 0 && subtile * kSubtileTokens >= tile.rows) break;
       Subtile values;
 #pragma unroll
-      for (int i = 0; i < kPerSubtile; ++i) {
-        const int at = subtile * kPerSubtile + i;
-        values[i] = __fmul_rn(silu(acc[at]), acc[Shape::kPerAtom + at]);
+      for (int i = 0; i < kPerSubtile; i += 2) {
+        const float* const first = acc + subtile * kPerSubtile + i;
+        float gates[] = {first[0], first[1]};
+        float ups[] = {first[Shape::kPerAtom], first[Shape::kPerAtom + 1]};
+        if (Shape::kExtended) round_to<Format>(gates), round_to<Format>(ups);
+#pragma unroll
+        for (float& x : gates) x = Shape::kExtended ? torch_silu(x) : silu(x);
+        if (Shape::kExtended) round_to<Format>(gates);
+        values[i] = __fmul_rn(gates[0], ups[0]), values[i + 1] = __fmul_rn(gates[1], ups[1]);
       }
       store_staged(values, to, rows_[0] - subtile * kSubtileTokens);
     }

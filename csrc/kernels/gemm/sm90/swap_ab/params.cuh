@@ -23,13 +23,21 @@ constexpr int kBuffers = 2, kBuffersForTma = 4;
 // Shared memory holds the barriers, those buffers, the stages, and then the table of groups.
 constexpr int kBuffersOffset = 1024;
 
+// Each has variants of its own, since its code would cost the dense ones registers and time.
+enum class Kind {
+  kDense,
+  kGrouped,
+  kExtended,  // with a stepwise activation
+};
+
 // A consumer warpgroup multiplies `kAtoms` atoms by up to `kMaxTokens` tokens. For the in-CTA
 // reduction it has a second set of accumulators, in which it adds up the chunks of K.
-template <typename Format_, int kAtoms_, int kMaxTokens_, bool kReducesInCta_, bool kGrouped_>
+template <typename Format_, int kAtoms_, int kMaxTokens_, bool kReducesInCta_, Kind kKind>
 struct Shape {
   using Format = Format_;
   static constexpr int kAtoms = kAtoms_, kMaxTokens = kMaxTokens_;
-  static constexpr bool kReducesInCta = kReducesInCta_, kGrouped = kGrouped_;
+  static constexpr bool kReducesInCta = kReducesInCta_, kGrouped = kKind == Kind::kGrouped;
+  static constexpr bool kIsDense = kKind == Kind::kDense, kExtended = kKind == Kind::kExtended;
   static constexpr int kPerAtom = kMaxTokens / 2, kAccumulators = kAtoms * kPerAtom;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kUsesSetmaxnreg = kAccumulators > 128;

@@ -115,6 +115,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
     ]
     shape = "1x128_reducing" if tiling.reduces_in_cta else ("1x256", "2x192")[tiling.atoms - 1]
     kernel = f"gemm_sm90_swap_ab_{product.format}_{shape}" + "_grouped" * (groups > 0)
+    kernel += "_extended" * work.is_extended
     return Step(kernel, buffers, settings)
 
 

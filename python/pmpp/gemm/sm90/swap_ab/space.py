@@ -68,7 +68,7 @@ def can_serve(cta: Tiling, work: Work) -> bool:
     if cta.atoms < work.weight_matrices or not has_warps:
         return False
     if cta.reduces_in_cta:
-        return product.chunk < product.k <= RADIX * product.chunk
+        return product.chunk < product.k <= RADIX * product.chunk and not work.is_extended
     if cta.atoms == 1 and cta.ping_pong and product.k > MAX_SMALL_PING_PONG_K:
         return product.groups > 0 and product.k <= product.chunk
     if cta.atoms == 2 and cta.consumers == 1 and not product.up:  # Two consumers do better.

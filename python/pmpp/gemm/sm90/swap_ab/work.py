@@ -6,7 +6,7 @@ from typing import Any
 from pmpp.core.card import Card
 from pmpp.core.geometry import ceil_div
 from pmpp.gemm.packing import is_transposed
-from pmpp.gemm.product import Product
+from pmpp.gemm.product import STEPWISE, Product
 from pmpp.gemm.sm90.swap_ab.tiling import ATOM, Tiling
 
 #: How much the sizes of groups are expected to differ, beyond chance, as a share of their mean.
@@ -26,6 +26,8 @@ class Work:
         self.product = product = product.transposed() if is_swapped else product
         #: Whether it is neither grouped nor gated.
         self.is_dense = not (product.groups or product.up)
+        #: Whether it needs a variant that has the stepwise activations.
+        self.is_extended = product.activation in STEPWISE
         self.weight_matrices = 2 if product.up else 1
         self.has_transposed_weights = is_transposed(product.b, product.k)
         #: As in a weight's gradient. The kernel loads such operands only in whole atoms.
@@ -33,6 +35,7 @@ class Work:
             self.has_transposed_weights
             and is_transposed(product.a, product.k)
             and self.is_dense
+            and not self.is_extended
             and not (product.m % ATOM or product.n % ATOM)
         )
         #: Split-K needs the outer batch index, to count its slices.
@@ -45,7 +48,7 @@ class Work:
         """Whether it is gated as in nearly all models, for which the epilogue has a short path."""
         product = self.product
         is_bare = not (product.bias or product.stores_aux) and self.writes_vectors
-        return product.up is not None and product.activation == "silu" and is_bare
+        return product.up is not None and product.activation in ("silu", "_silu") and is_bare
 
     @property
     def group_rows(self) -> tuple[float, float]:
