@@ -290,6 +290,13 @@ def _odd_matmul(card):
         ]:
             scene = Scene(layouts, "bias", lambda *given: given, batch=(2,))
             yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
+        for epilogue, sizes, tiling in [
+            ("residual", (45, 104, 136), swap_ab.Tiling(24, atom_rows=40)),
+            ("bias _silu residual in_place", (75, 200, 72), swap_ab.Tiling(40, consumers=2)),
+            ("residual in_place", (9, 24, 1032), swap_ab.Tiling(16)),
+        ]:
+            scene = Scene("ntn", epilogue, lambda *given: given, batch=(2,))
+            yield _matmul("cuda", "bfloat16", "residual", scene, sizes, few, tiling)
         for form, atoms in itertools.product(("float16", "bfloat16"), (1, 2)):
             scene = Scene("nnn", "bias _gelu_tanh", lambda *given: given)
             tiling = swap_ab.Tiling(40, atoms=atoms, consumers=2)

@@ -35,6 +35,12 @@ __device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b
 #undef PMPP_MMA
 }
 
+// Transposes an 8×8 matrix of 16-bit elements, of which each lane holds a pair.
+__device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Four 8×8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTranspose>
 __device__ __forceinline__ void ldmatrix(uint32_t (&to)[4], uint32_t row) {

@@ -1,5 +1,6 @@
 """sm90_swap_ab: every tiling that it is offered fits the card and gives the same bits."""
 
+import functools
 import itertools
 import math
 import random
@@ -8,15 +9,17 @@ import pytest
 import torch
 from support import Guarded, assert_same_bits
 from support.forced import planned_by
-from support.matmul import BFLOAT, HALF, normal
+from support.matmul import BFLOAT, HALF, normal, problem_of
 
 import pmpp
 from pmpp.catalog import OPS
 from pmpp.core.card import H100, card_of
 from pmpp.core.plan import Plan
+from pmpp.gemm import select
 from pmpp.gemm.grouped import product_of
 from pmpp.gemm.packing import Scratch
-from pmpp.gemm.sm90 import swap_ab
+from pmpp.gemm.product import products
+from pmpp.gemm.sm90 import general, swap_ab
 from pmpp.problems import grouped
 
 
@@ -106,3 +109,38 @@ def test_every_candidate_has_the_bits_of_the_triton_back_end(case, dtype):
         forced(*tensors, activation=None, backend="cuda", out=out.tensor.fill_(torch.nan))
         out.assert_intact()
         assert_same_bits(out.tensor, expected)
+
+
+def test_a_residual_of_few_rows_stays_with_it():
+    for rows, family in (1, swap_ab), (256, swap_ab), (8192, general):
+        problem = problem_of(meta(rows, 4096), meta(4096, 4096).T, None, meta(rows, 4096))
+        assert select.family_for(next(products(problem)), H100) is family.FAMILY
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize("case", [name for name, each in CASES.items() if not any(each[3:5])])
+def test_every_candidate_adds_a_residual_as_sm90_general_does(case, dtype):
+    """In place too, where tiles at the edges must not overlap."""
+    card = card_of(torch.device("cuda", 0))
+    if card.arch != 90:
+        pytest.skip("needs a Hopper card")
+    m, n, *_ = CASES[case]
+    a, b, *_ = operands(*CASES[case], lambda *s: normal(*s, dtype=dtype, device="cuda"))
+    bias, row, full = (normal(*s, dtype=dtype, device="cuda") for s in ([n], [n], [m, n + 8]))
+    full = full[:, 8:]
+
+    def forced(tiling):
+        op = planned_by(OPS["matmul"], lambda problem, card: select.plan(problem, card, tiling))
+        return functools.partial(op, a, b, backend="cuda")
+
+    reference = forced(general.Tiling(64, 64, 128))
+    product = next(products(problem_of(a, b, bias, full)))
+    for run in map(forced, swap_ab.candidates(product.representative(), card)):
+        for addends, name in ((None, full), None), ((bias, row), "gelu"), ((bias, full), "_silu"):
+            expected, out = reference(*addends, activation=name), Guarded((m, n), dtype, "cuda")
+            assert_same_bits(run(*addends, activation=name, out=out.tensor), expected)
+            out.tensor.copy_(addends[1])
+            run(addends[0], out.tensor, activation=name, out=out.tensor)
+            assert_same_bits(out.tensor, expected)
+            out.assert_intact()

@@ -24,7 +24,7 @@ class Consumer {
   // and in a model the rest has left every cache by the next call. ptxas lays code out in the order
   // of its flow, so the usual epilogue stands at the top of the loop, where it stores the tile
   // before, and the many main loops come after it.
-  __device__ __forceinline__ void run(const ClusterScheduler<Shape::kGrouped>& scheduler) {
+  __device__ __forceinline__ void run(const ClusterScheduler<Shape>& scheduler) {
     const uint32_t count = scheduler.count(), stride = scheduler.stride() << params_.ping_pong;
     uint32_t work = scheduler.first() + (params_.ping_pong ? index_ * scheduler.stride() : 0);
     Accumulators acc;

@@ -5,8 +5,10 @@
 #include "../../../ptx/barrier.cuh"
 #include "../../../ptx/load_store.cuh"
 #include "../../../ptx/mma.cuh"
+#include "../../../ptx/pdl.cuh"
 #include "../../../ptx/pin.cuh"
 #include "../../../ptx/tma.cuh"
+#include "../../common/direct_epilogue.cuh"
 #include "tile_scheduler.cuh"
 
 namespace pmpp::gemm::sm90_swap_ab {
@@ -18,6 +20,8 @@ class Epilogue {
   static constexpr int kPerSubtile = kSubtileTokens / 2, kSubtiles = Shape::kPerAtom / kPerSubtile;
   // Two atoms leave no registers to hold a tile's addresses during its main loop.
   static constexpr bool kLocatesEarly = Shape::kAtoms == 1;
+  // Two atoms leave no registers for a residual.
+  static constexpr bool kMayAddResidual = Shape::kExtended && Shape::kAtoms == 1;
   using Subtile = float[kPerSubtile];
 
  public:
@@ -52,6 +56,7 @@ class Epilogue {
       ptx::pin(to_);
       ptx::pin(rows_);
     }
+    if (kMayAddResidual) prefetch_residual(tile);
     const Bias& bias = params_.bias;
     if (!bias.data) return;
     const char* const first = bias.data + tile.inner * bias.inner + tile.outer * bias.outer;
@@ -97,6 +102,7 @@ class Epilogue {
             values[i] = __fmul_rn(values[i], value);
           });
         }
+        if (kMayAddResidual && params_.residual.data) add_residual(values, tile, done);
         if (params_.out.staged) {
           store_staged(values, to, (atom ? rows_[Shape::kAtoms - 1] : rows_[0]) - done);
         } else {
@@ -281,6 +287,44 @@ class Epilogue {
         float& value = values[i / 2 * 4 + 2 * half + i % 2];
         value = __fadd_rn(value, addend);
       }
+    }
+  }
+
+  __device__ __forceinline__ const char* residual_at(const Tile& tile, int token,
+                                                     int column) const {
+    const Residual& residual = params_.residual;
+    return residual.data + tile.inner * residual.inner + tile.outer * residual.outer +
+           (tile.row + token) * residual.row + int64_t{column} * 2;
+  }
+
+  __device__ __forceinline__ void prefetch_residual(const Tile& tile) const {
+    const int column = first_column(tile, 0);
+    if (!params_.residual.data || column >= params_.n) return;
+#pragma unroll 1
+    for (int token = threadIdx.x % kWarpgroup; token < tile.rows; token += kWarpgroup) {
+      ptx::prefetch_to_l2(residual_at(tile, token, column));
+    }
+  }
+
+  // A warp loads its part of the subtile as 8×8 matrices, and transposes them as the accumulators
+  // are. `done` rows of the tile come before the subtile.
+  __device__ __forceinline__ void add_residual(Subtile& values, const Tile& tile, int done) const {
+    const int token = done + threadIdx.x % 32 / 4, column = first_column(tile, 0);
+    const int weight = threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 4 * 2;
+    const int columns = min(params_.atom_weights, params_.n - column) - weight;
+    const char* const first = residual_at(tile, token, column + weight);
+    uint32_t pairs[kPerSubtile / 2] = {};
+#pragma unroll
+    for (int i = 0; i < kPerSubtile / 2; ++i) {
+      const int down = i / 2 * 8, across = i % 2 * 8;
+      if (token + down < tile.rows && across < columns) {
+        pairs[i] =
+            *reinterpret_cast<const uint32_t*>(first + down * params_.residual.row + 2 * across);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPerSubtile / 2; ++i) {
+      add_pair<Format>(values + 2 * i, ptx::movmatrix(pairs[i]));
     }
   }
 

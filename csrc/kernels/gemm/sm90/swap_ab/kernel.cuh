@@ -1,7 +1,7 @@
 // sm90_swap_ab: Hopper's matmul for aligned fp16 and bf16, also grouped and gated. It computes out
-// = activation(a b + bias) as its transpose. The columns of b, the weights, take wgmma's M, which
-// is always 64. The rows of a, the tokens, take its N, which comes in steps of 8, so a tile fits
-// any number of them.
+// = activation(a b + bias) + residual as its transpose. The columns of b, the weights, take wgmma's
+// M, which is always 64. The rows of a, the tokens, take its N, which comes in steps of 8, so a
+// tile fits any number of them.
 //
 // CTAs are persistent, and may form clusters that multicast their operands. The first one or two
 // warpgroups are consumers, which multiply and store the tile. Two consumers either halve each tile
@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
   }
   const int warp = sm90::warp_index(), producer = warp - 4 * params.consumers;
   const sm90::Pipeline pipeline = params.pipeline(__cvta_generic_to_shared(shared));
-  const ClusterScheduler<Shape::kGrouped> scheduler(params, shared);
+  const ClusterScheduler<Shape> scheduler(params, shared);
 
   if (__builtin_expect(producer >= 0, true)) {
     ptx::pdl_launch_dependents();
     if constexpr (Shape::kUsesSetmaxnreg) ptx::setmaxnreg_dec<kProducerRegisters>();
     if (producer >= params.producers) return sm90::sync_after_init(params.cluster_shift);
-    Producer<Shape::kGrouped>(params, pipeline, params.loads[producer]).run(scheduler);
+    Producer<Shape>(params, pipeline, params.loads[producer]).run(scheduler);
   } else {
     pipeline.init(warp, 4 * params.consumers, params.producers, params.readers);
     if (Shape::kGrouped && warp == 3) scheduler.read_offsets();

@@ -51,6 +51,8 @@ Params read_params(const Settings& settings) {
                 int(settings.integer("swapped")),
                 !settings.integers("out_map").empty()};
   params.bias = {nullptr, bias.at(0), bias.at(1), bias.at(2), bias.at(3) == 4};
+  const auto residual = settings.integers("residual");
+  if (!residual.empty()) params.residual = {nullptr, residual[0], residual.at(1), residual.at(2)};
   params.is_plain = params.out.staged && params.activation == Activation::kNone && !params.gated;
   return params;
 }
@@ -60,6 +62,7 @@ Params read_params(const Settings& settings) {
 Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg) {
   const Params planned = read_params(settings);
   const bool has_bias = settings.integers("bias").at(3) != 0;
+  const bool has_residual = !settings.integers("residual").empty();
   // With 256-byte promotion, L2 fetches two k_blocks of a row at once. Under evict-first, the
   // second is gone before the next stage asks for it, so stages of one k_block promote only 128
   // bytes.
@@ -88,6 +91,12 @@ Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_
     params.offsets = static_cast<const char*>(call.buffers[5]);
     for (int i = 0; i < 2; ++i) {
       params.out.kept[i] = static_cast<char*>(call.buffers[6 + i]) - params.out.data;
+    }
+    if (has_residual) params.residual.data = static_cast<const char*>(call.buffers[8]);
+    if (params.residual.data == params.out.data) {
+      // Tiles must not overlap at the edges here, since one would add what the other has written.
+      params.last_row = (params.m - 1) / params.tokens * params.tokens;
+      params.last_column = (params.n - 1) / params.columns * params.columns;
     }
     launch(&params, call);
   };

@@ -6,8 +6,8 @@
 
 namespace pmpp::gemm::sm90_swap_ab {
 
-// The buffers are the tokens, the weights, the second weights, out, the bias, the offsets, and the
-// two products that a gated call may keep.
+// The buffers are the tokens, the weights, the second weights, out, the bias, the offsets, the
+// two products that a gated call may keep, and the residual.
 Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg);
 
 }  // namespace pmpp::gemm::sm90_swap_ab

@@ -27,7 +27,7 @@ constexpr int kBuffersOffset = 1024;
 enum class Kind {
   kDense,
   kGrouped,
-  kExtended,  // with a stepwise activation
+  kExtended,  // with a stepwise activation or a residual
 };
 
 // A consumer warpgroup multiplies `kAtoms` atoms by up to `kMaxTokens` tokens. For the in-CTA
@@ -83,6 +83,12 @@ struct Bias {
   int is_fp32;
 };
 
+// It has the result's type, and rows of whole vectors.
+struct Residual {
+  const char* data;
+  int64_t row, inner, outer;
+};
+
 // A kernel's start waits for each constant-cache line of this that it reads, so the fields that are
 // needed first stand together.
 struct Params {
@@ -120,6 +126,7 @@ struct Params {
   Divider height;  // of a cluster's tile
   const char* offsets;
   int64_t offsets_stride;
+  Residual residual;
   // The result, with a box for a whole subtile, and with one for a tile's last if that is shorter.
   CUtensorMap out_maps[2];
 

@@ -9,15 +9,17 @@ namespace pmpp::gemm::sm90_swap_ab {
 
 // A lone warp takes several cycles for each instruction, and the whole CTA waits for its first
 // load. So the planner computes all that it can, and the rest is done before the CTA synchronizes.
-template <bool kGrouped>
+template <typename Shape>
 class Producer {
+  static constexpr bool kGrouped = Shape::kGrouped;
+
  public:
   __device__ __forceinline__ Producer(const Params& params, sm90::Pipeline pipeline,
                                       const TmaLoad& load)
       : params_(params), load_(load), pipeline_(pipeline) {}
 
   // Called by a whole warp.
-  __device__ __forceinline__ void run(const ClusterScheduler<kGrouped>& scheduler) {
+  __device__ __forceinline__ void run(const ClusterScheduler<Shape>& scheduler) {
     uint32_t work = scheduler.first();
     if constexpr (!kGrouped) start_tile(scheduler[work]);
     turn_ = scheduler.rank();

@@ -29,8 +29,9 @@ struct GroupEnd {
 };
 
 // The grid is persistent: each cluster takes every `stride()`-th tile.
-template <bool kGrouped>
+template <typename Shape>
 class ClusterScheduler {
+  static constexpr bool kGrouped = Shape::kGrouped;
   // The rows of tiles in a raster group, where the product is grouped.
   static constexpr int kRasterRows = 8;
 
@@ -57,7 +58,9 @@ class ClusterScheduler {
     work += threadIdx.y;
     const Coord at = params_.order[work];
     const int row = cta_row(at.row) * params_.tokens;
-    const int rows = row < params_.m ? min(params_.tokens, params_.m) : 0;
+    // With a residual in place, the last tile is not moved back, and may be short.
+    const int above = Shape::kExtended ? min(row, params_.last_row) : 0;
+    const int rows = row < params_.m ? min(params_.tokens, params_.m - above) : 0;
     return shifted_inside(
         {min(row, params_.last_row), column(at.column), rows, at.inner, at.outer, true});
   }

@@ -21,11 +21,15 @@ from pmpp.gemm.sm90.swap_ab.work import Work
 
 def supports(product: Product, card: Card) -> bool:
     """Whether the kernel can compute `product` from its operands where they lie."""
-    if card.arch != 90 or product.a.itemsize != 2 or product.residual:
+    if card.arch != 90 or product.a.itemsize != 2:
         return False
     if (product.bias and product.bias.row) or (product.stores_aux and not product.up):
         return False
-    work = Work(product)
+    work, residual = Work(product), product.residual
+    if residual and not (
+        work.writes_vectors and residual.itemsize == 2 and residual.has_whole_vectors(product.n)
+    ):
+        return False
     return (
         product.groups <= MAX_GROUPS
         and (work.writes_vectors or not (product.groups or product.stores_aux))

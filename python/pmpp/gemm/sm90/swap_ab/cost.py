@@ -124,7 +124,6 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
     by_tma = work.stores_by_tma(tiling, card) & (slices == 1)
     stages = tiling.stages(card, tiling.pipeline_offset(by_tma), np.minimum)
     accumulators = tiling.tile_atoms * ATOM * tokens
-    is_activated = bool(product.activation) and not work.is_swiglu
     operands = (all_rows + weight_count * work.weight_matrices * product.n) * product.k
     partials = float(all_rows * product.n) * slices * (slices > 1)
     used = Resources(
@@ -137,7 +136,7 @@ def load_of(work: Work, tiling: Tiling, card: Card) -> Load:
         l2_rows=ctas * (shared / merged + unshared),
         latencies=1 / (tiling.k_blocks * (stages - 1)),
         epilogues=1,
-        accumulators=accumulators * (3 if is_activated else 1),
+        accumulators=accumulators * (3 if work.has_long_epilogue else 1),
         stores=np.where(by_tma, 0, accumulators / work.weight_matrices),
         launches=1 + (slices > 1),
         ctas=ctas,

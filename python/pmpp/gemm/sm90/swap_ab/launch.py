@@ -40,7 +40,7 @@ def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> lis
 
 def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
     product, out, bias = work.product, work.product.out, work.product.bias
-    groups, columns = product.groups, work.columns(tiling)
+    groups, columns, residual = product.groups, work.columns(tiling), product.residual
     clusters_m = ceil_div(product.m, tiling.tokens * tiling.cluster_m)
     clusters_n = work.clusters_n(tiling)
     if groups:
@@ -98,6 +98,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         "staged": work.writes_vectors,
         "swapped": work.is_swapped,
         "bias": (bias.column, bias.inner, bias.outer, bias.itemsize) if bias else (0,) * 4,
+        "residual": (residual.row, residual.inner, residual.outer) if residual else (),
         "groups": groups,
         "table_offset": table_offset,
         "offsets_stride": product.offsets_stride or 0,
@@ -113,6 +114,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         Buffer(name, out.buffer.offset) if product.stores_aux else out.buffer
         for name in RESULTS[1:3]
     ]
+    buffers += [residual.buffer] if residual else []
     shape = "1x128_reducing" if tiling.reduces_in_cta else ("1x256", "2x192")[tiling.atoms - 1]
     kernel = f"gemm_sm90_swap_ab_{product.format}_{shape}" + "_grouped" * (groups > 0)
     kernel += "_extended" * work.is_extended

@@ -51,8 +51,9 @@ class Tilings(Tiling):
 def orientations(product: Product, card: Card) -> list[Work]:
     """The product as it is, and with its operands swapped where that can be faster."""
     work, m = Work(product), product.m
-    # Tokens must be contiguous along K, and a bias must run along the weights.
-    can_swap = work.is_dense and not (product.bias or work.has_transposed_weights)
+    # Tokens must be contiguous along K, and a bias or a residual along the weights.
+    has_addend = product.bias or product.residual
+    can_swap = work.is_dense and not (has_addend or work.has_transposed_weights)
     # With M ≤ N, every wave of swapped tiles reads all of `a` again, so L2 has to keep it.
     is_cached = m > product.n or 2 * m * product.k <= card.l2_bytes // 2
     if can_swap and work.writes_vectors and m >= MIN_SWAPPED_ROWS and is_cached:
@@ -66,6 +67,8 @@ def can_serve(cta: Tiling, work: Work) -> bool:
     # Transposed weights that end inside an atom take a producer warp for each atom, of only four.
     has_warps = not (cta.tile_atoms == 4 and work.has_transposed_weights and product.n % ATOM)
     if cta.atoms < work.weight_matrices or not has_warps:
+        return False
+    if cta.atoms == 2 and product.residual:  # It has no registers left for one.
         return False
     if cta.reduces_in_cta:
         return product.chunk < product.k <= RADIX * product.chunk and not work.is_extended

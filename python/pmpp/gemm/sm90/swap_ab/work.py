@@ -26,8 +26,8 @@ class Work:
         self.product = product = product.transposed() if is_swapped else product
         #: Whether it is neither grouped nor gated.
         self.is_dense = not (product.groups or product.up)
-        #: Whether it needs a variant that has the stepwise activations.
-        self.is_extended = product.activation in STEPWISE
+        #: Whether it needs a variant that has the stepwise activations and a residual.
+        self.is_extended = bool(product.residual) or product.activation in STEPWISE
         self.weight_matrices = 2 if product.up else 1
         self.has_transposed_weights = is_transposed(product.b, product.k)
         #: As in a weight's gradient. The kernel loads such operands only in whole atoms.
@@ -51,6 +51,11 @@ class Work:
         return product.up is not None and product.activation in ("silu", "_silu") and is_bare
 
     @property
+    def has_long_epilogue(self) -> bool:
+        """Whether it has an activation or a residual, which the epilogue's short paths lack."""
+        return bool(self.product.activation or self.product.residual) and not self.is_swiglu
+
+    @property
     def group_rows(self) -> tuple[float, float]:
         """The likely mean and deviation of the rows in a group that has any."""
         m, groups = self.product.m, self.product.groups
@@ -58,7 +63,7 @@ class Work:
         return mean, (mean + (IMBALANCE * mean) ** 2) ** 0.5
 
     def stores_by_tma(self, tiling: Tiling, card: Card) -> Any:
-        is_plain = self.is_dense and not (self.product.activation or self.is_swapped)
+        is_plain = self.is_dense and not (self.has_long_epilogue or self.is_swapped)
         is_large = (tiling.tokens >= MIN_TMA_TOKENS) & (tiling.atom_rows == ATOM)
         size = tiling.stage_bytes
         before = (card.shared_memory - tiling.pipeline_offset(False)) // size
