@@ -115,7 +115,7 @@ FAMILIES = {
         "gemm::sm90_swap_ab",
         {
             **_swap_ab(2, 192, False, "dense", "grouped", "extended"),
-            **_swap_ab(1, 256, False, "dense", "grouped", "extended"),
+            **_swap_ab(1, 256, False, "dense", "grouped", "extended", "joined"),
             **_swap_ab(1, 128, True, "dense", "grouped"),
         },
         per_unit=1,

@@ -43,6 +43,7 @@ CALLS = {
     "matmul, a batch with TMA": _call("matmul", (4, 512, 256), (4, 256, 1024)),
     "matmul, split K": _call("matmul", (8, 4096), (4096, 16), None, (8, 16)),
     "matmul, packed fp32": _call("matmul", (33, 65), (65, 40), dtype=torch.float32),
+    "joined": _call("_joined_matmul", (16, 64), (64, 64), (64, 32), None, (64,), None, None),
     "grouped": _call("grouped_matmul", (64, 64), _WEIGHTS, _offsets),
     "over K": _call("_grouped_over_k", (40, 64), (64, 40), _offsets),
     "gated": _call("gated_matmul", (16, 64), (64, 64), (64, 64)),

@@ -10,6 +10,7 @@ _SHARES = {
     "grayscale": (3, 2),
     "matmul": (11, 2),
     "_matmul_activated": (1, 0),
+    "_joined_matmul": (1, 0),
     "grouped_matmul": (4, 1),
     "gated_matmul": (3, 1),
     "_gated_matmul_with_sums": (1, 0),

@@ -112,6 +112,8 @@ class Product(NamedTuple):
     offsets_stride: int | None = None
     #: Above 1, the inner batch index counts the row classes of one skewed matrix (skew.py).
     row_classes: int = 1
+    #: The products of one `a` that this one stands for, side by side. Its N is the sum of theirs.
+    joined: tuple["Product", ...] = ()
 
     @property
     def batch_size(self) -> int:
@@ -184,6 +186,7 @@ class Product(NamedTuple):
             bias=self.bias and self.bias.representative(),
             residual=self.residual and self.residual.representative(),
             up=self.up and self.up.representative(),
+            joined=tuple(each.representative() for each in self.joined),
         )
 
     def _rounded(self, size: int) -> int:

@@ -5,7 +5,7 @@ bits, so a rule is only about what a kernel can do and where it is fastest.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pmpp.core.card import Card
@@ -124,6 +124,19 @@ def family_for(product: Product, card: Card, tiling: object = None) -> Family[An
     return next(family for family, accepts in RULES if accepts(product, card))
 
 
+def _in_turn(parts: Iterable[Product], card: Card, tiling: object = None) -> Plan:
+    steps: list[Step] = []
+    scratch_bytes = 0
+    for product in parts:
+        scratch = Scratch()  # Each is done before the next begins, so they use the same memory.
+        if product.k == 0:
+            steps.append(epilogue_only(product))
+        else:
+            steps += family_for(product, card, tiling).plan(product, card, scratch, tiling)
+        scratch_bytes = max(scratch_bytes, scratch.bytes)
+    return Plan(steps, scratch_bytes)
+
+
 def plan(
     problem: MatmulProblem, card: Card, tiling: object = None, *, stores_aux: bool = False
 ) -> Plan:
@@ -131,17 +144,20 @@ def plan(
 
     `stores_aux` also writes the activation's input, for 16-bit operands on Hopper.
     """
-    steps: list[Step] = []
-    scratch_bytes = 0
-    for product in products(problem):
-        # Each product is done before the next begins, so they use the same memory.
-        scratch, product = Scratch(), product._replace(stores_aux=True) if stores_aux else product
-        if product.k == 0:
-            steps.append(epilogue_only(product))
-        else:
-            steps += family_for(product, card, tiling).plan(product, card, scratch, tiling)
-        scratch_bytes = max(scratch_bytes, scratch.bytes)
-    return Plan(steps, scratch_bytes)
+    found = (each._replace(stores_aux=True) if stores_aux else each for each in products(problem))
+    return _in_turn(found, card, tiling)
+
+
+def plan_joined(parts: Sequence[Product], card: Card) -> Plan:
+    """Plain products of the same `a` share one launch of sm90_swap_ab, where that is faster.
+
+    With few rows, each launch of their own would leave SMs idle and wait for memory anew. With
+    many, the cost model may prefer the larger tiles and the TMA stores that only those have.
+    """
+    whole = swap_ab.join(parts, card)
+    if whole and swap_ab.estimate(whole, card) < sum(swap_ab.estimate(x, card) for x in parts):
+        return Plan(swap_ab.FAMILY.plan(whole, card, Scratch()))
+    return _in_turn(parts, card)
 
 
 def plan_grouped(problem: GroupedProblem, card: Card) -> Plan:

@@ -92,6 +92,23 @@ def _draw_activated(draws):
     }
 
 
+def _draw_joined(draws):
+    """Mostly as the compiler calls it: 16-bit weights that are contiguous along K."""
+    dtype = draws.choice(draws.usable(matmul_support.DTYPES[:2]))
+    limits, _ = _KINDS[draws.choice(["small", "medium", "few rows"]) if draws.on_gpu else "small"]
+    m, k = max(draws.size(limits[0]), 1), draws.size(limits[2])
+    widths = [draws.size(limits[1]) for _ in range(draws.choice([2, 3, 3]))]
+    weights = [draws.input([k, n], dtype, [0, 1] if draws.chance(0.9) else None) for n in widths]
+    kinds = [dtype, dtype, torch.float32]
+    biases = [draws.input([n], draws.choice(kinds)) if draws.chance(0.5) else None for n in widths]
+    absent = [None] * (3 - len(widths))
+    return {
+        "inputs": (draws.input([m, k], dtype), *weights, *absent, *biases, *absent),
+        "out": None,
+        "values": draws.own.choice(["whole", "real"]),
+    }
+
+
 def values(case, count, dtype):
     if case.values == "whole":
         return matmul_support.integers(count, dtype=dtype, device="cpu")
@@ -161,6 +178,22 @@ def _judge_activated(case, results, a, b, bias):
     Bounds(exact, _through_a_curve(0, sums.double())).check(activated, a.dtype)
 
 
+def _judge_joined(case, results, a, *others):
+    for result, b, bias in zip(results, others[:3], others[3:], strict=True):
+        if b is None:
+            assert result.shape == (0,)
+        else:
+            bounds(case, a, b, bias).check(result, a.dtype)
+
+
+def _joined_promises(case, memory, results, device):
+    """Each product has the bits that it has alone."""
+    (a, *others), _ = memory.place(device)
+    for result, b, bias in zip(results, others[:3], others[3:], strict=True):
+        if b is not None:
+            assert_same_bits(result, calls.call(replace(case, op="matmul"), (a, b, bias), None))
+
+
 def promises(case, memory, result, device):
     """The same bits on each run, in each back end and in any batch."""
     if not case.options["batch_invariant"]:
@@ -189,4 +222,5 @@ def promises(case, memory, result, device):
 TRIALS = {
     "matmul": Trial(_draw, _judge, values, promises),
     "_matmul_activated": Trial(_draw_activated, _judge_activated, values),
+    "_joined_matmul": Trial(_draw_joined, _judge_joined, values, _joined_promises),
 }

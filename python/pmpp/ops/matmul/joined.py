@@ -4,7 +4,6 @@ Only the compiler calls this op, after autograd. An absent product gives an empt
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from pmpp.core.op import Op, Result
 from pmpp.core.plan import RESULTS, Plan
 from pmpp.core.triton import Kernel, Triton
 from pmpp.gemm import select
+from pmpp.gemm.product import Product, View, products
 from pmpp.ops.matmul import op as matmul
-from pmpp.problems.matmul import MatmulProblem
+from pmpp.problems.matmul import MatmulProblem, describe
 
 MAX_PRODUCTS = 3
 _PLAIN: dict[str, Any] = {"activation": None, "out_dtype": None, "batch_invariant": True}
@@ -43,26 +43,31 @@ def _formula(*tensors: Any) -> tuple[torch.Tensor, ...]:
 
 def _describe(results: tuple[torch.Tensor, ...], *tensors: Any) -> _Problems:
     pairs = zip(results, _calls(*tensors), strict=True)
-    return tuple(matmul.OP.describe(out, *x, **_PLAIN) if out.numel() else None for out, x in pairs)
+    return tuple(describe(out, *x, **_PLAIN) if out.numel() else None for out, x in pairs)
+
+
+def parts(problems: _Problems) -> Iterator[Product]:
+    """The products, with their buffers named as this op names them."""
+
+    def named(view: View, index: int) -> View:
+        name = view.buffer.name
+        name = {"a": "a", "out": RESULTS[index]}.get(name, f"{name}{index}")
+        return view._replace(buffer=view.buffer._replace(name=name))
+
+    for index, problem in enumerate(problems):
+        for each in products(problem) if problem else ():
+            a, b, out = (named(view, index) for view in (each.a, each.b, each.out))
+            yield each._replace(a=a, b=b, out=out, bias=each.bias and named(each.bias, index))
 
 
 def _plan(problems: _Problems, card: Card) -> Plan:
-    steps, scratch = [], 0
-    for index, problem in enumerate(problems):
-        if problem is not None:
-            plan = select.plan(problem, card)
-            names = {"b": f"b{index}", "bias": f"bias{index}", "out": RESULTS[index]}
-            for step in plan.steps:
-                buffers = [x._replace(name=names.get(x.name, x.name)) for x in step.buffers]
-                steps.append(replace(step, buffers=buffers))
-            scratch = max(scratch, plan.scratch)
-    return Plan(steps, scratch)
+    return select.plan_joined([*parts(problems)], card)
 
 
 def _prepare(problems: _Problems, card: Card) -> Kernel:
     from pmpp.triton_ops.matmul import prepare
 
-    kernels = [problem and prepare(problem, card) for problem in problems]
+    kernels = [prepare(problem, card) if problem else None for problem in problems]
 
     def launch(results: tuple[torch.Tensor, ...], *tensors: Any) -> None:
         for kernel, out, call in zip(kernels, results, _calls(*tensors), strict=True):

@@ -38,7 +38,7 @@ class Consumer {
       if (pending[0] == kUsual) epilogue_.write_usual(acc, tile);
       if (pending[0] != kOther && work >= count) return epilogue_.close();
       ptx::pin(pending);
-      if (__builtin_expect(pending[0] > kUsual, false)) {
+      if (!Shape::kJoined && __builtin_expect(pending[0] > kUsual, false)) {
         epilogue_.write_any(acc, tile);
         pending[0] = kNothing;
         continue;
@@ -101,7 +101,7 @@ class Consumer {
                                                     bool passes_turn) {
     constexpr int kEdge = kMax - kStep;
     if constexpr (kMin == kMax) {
-      if (params_.transposed == Transposed::kNeither) {
+      if (Shape::kJoined || params_.transposed == Transposed::kNeither) {
         return mainloop<kMax, false, false>(acc, k_blocks, passes_turn);
       }
       if constexpr (kMax % kAtomWeights == 0 && Shape::kIsDense) {

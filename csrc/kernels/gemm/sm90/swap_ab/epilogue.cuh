@@ -51,19 +51,20 @@ class Epilogue {
   // Computes addresses and loads the bias before the main loop, since nothing overlaps a CTA's last
   // epilogue. A later load would also queue behind the producers' traffic.
   __device__ __forceinline__ void prepare(const Tile& tile) {
+    product_ = tile.inner;
     if constexpr (kLocatesEarly) {
       locate(tile);
       ptx::pin(to_);
       ptx::pin(rows_);
     }
     if (kMayAddResidual) prefetch_residual(tile);
-    const Bias& bias = params_.bias;
+    const Bias& bias = this->bias();
     if (!bias.data) return;
     const char* const first = bias.data + tile.inner * bias.inner + tile.outer * bias.outer;
 #pragma unroll
     for (int i = 0; i < 2 * Shape::kAtoms; ++i) {
       const int column = first_column(tile, i / 2) + weight_in_atom() + i % 2 * 8;
-      const char* const from = first + min(column, params_.n - 1) * bias.column;
+      const char* const from = first + min(column, n() - 1) * bias.column;
       bias_[i] = bias.is_fp32 ? *reinterpret_cast<const uint32_t*>(from)
                               : *reinterpret_cast<const uint16_t*>(from);
     }
@@ -135,14 +136,25 @@ class Epilogue {
  private:
   __device__ __forceinline__ bool by_tma() const { return Shape::kIsDense && params_.out.by_tma; }
 
+  // Those of the tile's product. A joined launch takes only the plain path, which uses these.
+  __device__ __forceinline__ const Output& out() const {
+    return Shape::kJoined ? joined(params_).outs[product_] : params_.out;
+  }
+  __device__ __forceinline__ const Bias& bias() const {
+    return Shape::kJoined ? joined(params_).biases[product_] : params_.bias;
+  }
+  __device__ __forceinline__ int n() const {
+    return Shape::kJoined ? joined(params_).spans[product_].count : params_.n;
+  }
+
   __device__ __forceinline__ void locate(const Tile& tile) {
-    const Output& out = params_.out;
+    const Output& out = this->out();
     const int column = first_column(tile, 0) + first_weight();
     to_ = tile_address(tile) + first_token() * out.row + column * out.column;
 #pragma unroll
     for (int atom = 0; atom < Shape::kAtoms; ++atom) {
       const bool inside =
-          first_weight() < params_.atom_weights && column + atom * params_.atom_weights < params_.n;
+          first_weight() < params_.atom_weights && column + atom * params_.atom_weights < n();
       rows_[atom] = inside ? tile.rows - first_token() : 0;
     }
   }
@@ -164,7 +176,7 @@ class Epilogue {
 
   // A staged result with no activation.
   __device__ __forceinline__ void write_plain(Accumulators& acc, const Tile& tile) {
-    if (params_.bias.data) {
+    if (bias().data) {
       for_each_subtile(acc, tile, [&](Subtile& values, int atom, int) { add_bias(values, atom); });
     }
     if (by_tma()) {
@@ -234,7 +246,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ char* tile_address(const Tile& tile) const {
-    const Output& out = params_.out;
+    const Output& out = this->out();
     return out.data + tile.inner * out.inner + tile.outer * out.outer + tile.row * out.row;
   }
 
@@ -281,7 +293,7 @@ class Epilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t bits = atom ? bias_[2 * Shape::kAtoms - 2 + half] : bias_[half];
-      const float addend = params_.bias.is_fp32 ? __uint_as_float(bits) : Format::unpack(bits).x;
+      const float addend = bias().is_fp32 ? __uint_as_float(bits) : Format::unpack(bits).x;
 #pragma unroll
       for (int i = 0; i < kPerSubtile / 2; ++i) {
         float& value = values[i / 2 * 4 + 2 * half + i % 2];
@@ -356,7 +368,7 @@ class Epilogue {
     const uint32_t from = offsets_[1] + buffer_;
     const uint4 lines[] = {ptx::load_shared(from), ptx::load_shared(from + 16 * kBlockKBytes)};
 #pragma unroll
-    for (int half = 0; half < 2; ++half, to += 16 * params_.out.row) {
+    for (int half = 0; half < 2; ++half, to += 16 * out().row) {
       if (16 * half < rows) ptx::store_global(to, lines[half]);
     }
     buffer_ ^= kSubtileBytes;
@@ -392,6 +404,7 @@ class Epilogue {
   const bool stores_;        // whether this warp issues the TMA stores
   uint32_t offsets_[2];      // where this thread fills the first buffer, and where it reads it
   uint32_t buffer_ = 0;      // from the first buffer to the one that the next subtile fills
+  int product_;              // the tile's, in a joined launch
   char* to_;                 // this thread's first vector of the tile
   int rows_[Shape::kAtoms];  // from there down, or none if an atom ends before this thread's vector
   uint32_t bias_[2 * Shape::kAtoms] = {};

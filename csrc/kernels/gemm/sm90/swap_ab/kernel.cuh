@@ -20,10 +20,17 @@ namespace pmpp::gemm::sm90_swap_ab {
 constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 
 template <typename Shape>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+    kernel(const __grid_constant__ ParamsOf<Shape> params) {
   extern __shared__ __align__(sm90::kSwizzleAlignment) char shared[];
   if (threadIdx.x == 64) {
-    ptx::prefetch_tensor_map(params.maps[1]);
+    if constexpr (Shape::kJoined) {
+      for (int i = 0; i < JoinedParams::kMaxProducts; ++i) {
+        if (params.spans[i].count) ptx::prefetch_tensor_map(params.weights[i]);
+      }
+    } else {
+      ptx::prefetch_tensor_map(params.maps[1]);
+    }
     ptx::prefetch_tensor_map(params.maps[0]);
     if (Shape::kAtoms == 2 && params.gated) ptx::prefetch_tensor_map(params.maps[2]);
   }
@@ -49,7 +56,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) kernel(const __grid_constan
 
 template <typename Shape>
 Step prepare(const Settings& settings) {
-  return prepare_launch(settings, kernel<Shape>, Shape::kUsesSetmaxnreg);
+  return prepare_launch(settings, reinterpret_cast<void (*)(Params)>(kernel<Shape>),
+                        Shape::kUsesSetmaxnreg);
 }
 
 }  // namespace pmpp::gemm::sm90_swap_ab

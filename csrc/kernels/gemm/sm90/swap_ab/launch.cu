@@ -1,5 +1,6 @@
 // The host side of sm90_swap_ab: from a plan's settings to parameters and tensor maps.
 #include <array>
+#include <climits>
 
 #include "../../../sm90/tensor_map.h"
 #include "../../../unaligned.h"
@@ -57,6 +58,35 @@ Params read_params(const Settings& settings) {
   return params;
 }
 
+// The step of a joined launch. `common` is what its products share.
+Step prepare_joined(const Settings& settings, const Params& common, const Launcher& launch,
+                    const sm90::TensorMapEncoder& tokens, CUtensorMapL2promotion promotion) {
+  JoinedParams planned = {common};
+  std::vector<sm90::TensorMapEncoder> weights;
+  std::array<bool, JoinedParams::kMaxProducts> has_bias = {};
+  for (auto& span : planned.spans) span.first = INT_MAX;
+  for (int i = 0; i < settings.integer("joined"); ++i) {
+    const std::string name = "product" + std::to_string(i);
+    const auto fields = settings.integers(name);
+    planned.spans[i] = {int(fields.at(0)), int(fields.at(1)), int(fields.at(2))};
+    planned.outs[i] = common.out, planned.outs[i].row = fields.at(3);
+    planned.biases[i] = {nullptr, fields.at(4), 0, 0, fields.at(5) == 4};
+    has_bias[i] = fields.at(5);
+    weights.emplace_back(settings.integers(name + "_map"), promotion);
+  }
+  return [=, kept = Unaligned(planned)](const Call& call) {
+    JoinedParams params = kept.get();
+    tokens.encode(params.maps[0], call.buffers[0]);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      void* const* buffers = call.buffers + 1 + 3 * i;
+      weights[i].encode(params.weights[i], buffers[0]);
+      params.outs[i].data = static_cast<char*>(buffers[1]);
+      if (has_bias[i]) params.biases[i].data = static_cast<const char*>(buffers[2]);
+    }
+    launch(&params, call);
+  };
+}
+
 }  // namespace
 
 Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_setmaxnreg) {
@@ -81,6 +111,9 @@ Step prepare_launch(const Settings& settings, void (*kernel)(Params), bool uses_
       planned.consumers * kWarpgroup + (uses_setmaxnreg ? kWarpgroup : 32 * planned.producers),
       settings.integer("shared_bytes"), 1 << planned.cluster_shift);
   launch.limit_to_resident_clusters();
+  if (settings.integer("joined")) {
+    return prepare_joined(settings, planned, launch, encoders[0], weights);
+  }
   return [=, kept = Unaligned(planned)](const Call& call) {
     Params params = kept.get();
     for (int i = 0; i < 3; ++i) encoders[i].encode(params.maps[i], call.buffers[i]);

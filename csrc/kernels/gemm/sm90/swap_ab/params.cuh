@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <type_traits>
+
 #include "../../../sm90/pipeline.cuh"
 #include "../../../sm90/warp_roles.cuh"
 #include "../../common/activation.cuh"
@@ -28,6 +30,7 @@ enum class Kind {
   kDense,
   kGrouped,
   kExtended,  // with a stepwise activation or a residual
+  kJoined,    // several plain products of the same tokens; see `JoinedParams`
 };
 
 // A consumer warpgroup multiplies `kAtoms` atoms by up to `kMaxTokens` tokens. For the in-CTA
@@ -38,6 +41,7 @@ struct Shape {
   static constexpr int kAtoms = kAtoms_, kMaxTokens = kMaxTokens_;
   static constexpr bool kReducesInCta = kReducesInCta_, kGrouped = kKind == Kind::kGrouped;
   static constexpr bool kIsDense = kKind == Kind::kDense, kExtended = kKind == Kind::kExtended;
+  static constexpr bool kJoined = kKind == Kind::kJoined;
   static constexpr int kPerAtom = kMaxTokens / 2, kAccumulators = kAtoms * kPerAtom;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kUsesSetmaxnreg = kAccumulators > 128;
@@ -134,5 +138,25 @@ struct Params {
     return {stages, stage_bytes, shared, shared + pipeline_offset};
   }
 };
+
+// A joined launch computes plain products of the same tokens, each with weights and a result of its
+// own. Their tiles lie side by side along N, and a tile's inner batch index names its product.
+struct JoinedParams : Params {
+  static constexpr int kMaxProducts = 3;
+  CUtensorMap weights[kMaxProducts];
+  struct {
+    int first, count, last;  // where its tiles begin, its N, and its own `last_column`
+  } spans[kMaxProducts];
+  Output outs[kMaxProducts];
+  Bias biases[kMaxProducts];
+};
+
+// The kernel's argument.
+template <typename Shape>
+using ParamsOf = std::conditional_t<Shape::kJoined, JoinedParams, Params>;
+
+__device__ __forceinline__ const JoinedParams& joined(const Params& params) {
+  return static_cast<const JoinedParams&>(params);
+}
 
 }  // namespace pmpp::gemm::sm90_swap_ab

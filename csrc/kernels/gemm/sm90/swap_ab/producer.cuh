@@ -53,13 +53,14 @@ class Producer {
               row * per_row.y + slice.first * per_k_block.y,
               row * per_row.z + slice.first * per_k_block.z, tile.inner * load_.inner,
               tile.outer * load_.outer};
-    k_blocks_ = slice.count;
+    k_blocks_ = slice.count, product_ = tile.inner;
     evicts_first_ = load_.evicts_first && tile.is_only_reader;
   }
 
   template <Copy kCopy>
   __device__ __forceinline__ void load_tile() {
-    const CUtensorMap& map = params_.maps[load_.map];
+    const CUtensorMap& map = Shape::kJoined && !load_.is_tokens ? joined(params_).weights[product_]
+                                                                : params_.maps[load_.map];
     const BoxStep per_k_block = load_.per_k_block;
     const int step = params_.stage_k_blocks, bytes = load_.bytes, offset = load_.offset;
 #pragma unroll 1
@@ -89,6 +90,7 @@ class Producer {
   sm90::Pipeline pipeline_;
   ptx::TmaCoord coord_;
   int k_blocks_;  // that remain of the tile
+  int product_;   // of a joined launch
   bool evicts_first_;
   uint32_t turn_;
   uint16_t multicast_mask_;

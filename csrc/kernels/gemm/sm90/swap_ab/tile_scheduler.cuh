@@ -10,7 +10,7 @@ namespace pmpp::gemm::sm90_swap_ab {
 struct Tile {
   int row, column;
   int rows;             // that it stores; none if it only takes part in its cluster's multicasts
-  int inner, outer;     // a group is an inner batch index
+  int inner, outer;     // a group, or a joined product, is an inner batch index
   bool is_only_reader;  // no tile above or below it reads the same weights
 
   // Tokens that it multiplies, if it is a group's.
@@ -105,8 +105,15 @@ class ClusterScheduler {
   // TMA takes over twice as long for a row outside its tensor as for one inside. So a tile at an
   // edge moves back over its neighbour, and both write the same bits where they overlap.
   __device__ __forceinline__ Tile shifted_inside(Tile tile) const {
-    if (tile.column >= params_.n) tile.rows = 0;
-    tile.column = min(tile.column, params_.last_column);
+    int n = params_.n, last_column = params_.last_column;
+    if constexpr (Shape::kJoined) {
+      const auto& spans = joined(params_).spans;
+      tile.inner = (tile.column >= spans[1].first) + (tile.column >= spans[2].first);
+      tile.column -= spans[tile.inner].first;
+      n = spans[tile.inner].count, last_column = spans[tile.inner].last;
+    }
+    if (tile.column >= n) tile.rows = 0;
+    tile.column = min(tile.column, last_column);
     return tile;
   }
 

@@ -76,8 +76,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         "tokens": tiling.tokens,
         "columns": columns,
         "last_row": max(product.m - tiling.tokens, 0),
-        # A tile starts on a whole vector of the result, and of weights that run along N.
-        "last_column": round_up(max(product.n - columns, 0), STEP),
+        "last_column": _last_column(product, columns),
         "stage_k_blocks": tiling.k_blocks,
         "k_blocks": k_blocks,
         "slice_k_blocks": k_blocks if slice_k is None else slice_k // K_BLOCK,
@@ -100,6 +99,7 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
         "bias": (bias.column, bias.inner, bias.outer, bias.itemsize) if bias else (0,) * 4,
         "residual": (residual.row, residual.inner, residual.outer) if residual else (),
         "groups": groups,
+        "joined": len(product.joined),
         "table_offset": table_offset,
         "offsets_stride": product.offsets_stride or 0,
         "a_map": _layout(product.a, product, tokens),
@@ -118,7 +118,30 @@ def _step(work: Work, tiling: Tiling, card: Card, slice_k: int | None) -> Step:
     shape = "1x128_reducing" if tiling.reduces_in_cta else ("1x256", "2x192")[tiling.atoms - 1]
     kernel = f"gemm_sm90_swap_ab_{product.format}_{shape}" + "_grouped" * (groups > 0)
     kernel += "_extended" * work.is_extended
+    if product.joined:
+        own = (x or each.out for each in product.joined for x in (each.b, each.out, each.bias))
+        buffers = [view.buffer for view in (product.a, *own)]
+        return Step(f"{kernel}_joined", buffers, settings | _joined_settings(work, tiling))
     return Step(kernel, buffers, settings)
+
+
+def _last_column(product: Product, columns: int) -> int:
+    """A tile starts on a whole vector of the result, and of weights that run along N."""
+    return round_up(max(product.n - columns, 0), STEP)
+
+
+def _joined_settings(work: Work, tiling: Tiling) -> dict[str, tuple[int, ...]]:
+    """What `JoinedParams` holds of each product."""
+    settings: dict[str, tuple[int, ...]] = {}
+    first, columns = 0, work.columns(tiling)
+    for index, each in enumerate(work.product.joined):
+        bias = (each.bias.column, each.bias.itemsize) if each.bias else (0, 0)
+        span = first, each.n, _last_column(each, columns)
+        settings[f"product{index}"] = (*span, each.out.row, *bias)
+        weights = _map(each.b, each.n, columns, False, work, tiling)
+        settings[f"product{index}_map"] = _layout(each.b, each, weights)
+        first += round_up(each.n, columns)
+    return settings
 
 
 def _raster_group(work: Work, tiling: Tiling, card: Card) -> int:

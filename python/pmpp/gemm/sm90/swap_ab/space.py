@@ -68,7 +68,7 @@ def can_serve(cta: Tiling, work: Work) -> bool:
     has_warps = not (cta.tile_atoms == 4 and work.has_transposed_weights and product.n % ATOM)
     if cta.atoms < work.weight_matrices or not has_warps:
         return False
-    if cta.atoms == 2 and product.residual:  # It has no registers left for one.
+    if cta.atoms == 2 and (product.residual or product.joined):  # Only one atom has code for those.
         return False
     if cta.reduces_in_cta:
         return product.chunk < product.k <= RADIX * product.chunk and not work.is_extended
@@ -87,7 +87,7 @@ def tilings(work: Work, card: Card) -> np.ndarray:
     k_blocks = 1 if product.k % K_BLOCK else min(product.k // K_BLOCK, 8)
     layout = work.has_transposed_weights, work.is_swapped
     table, every = _every(ctas, _token_counts(work), k_blocks, *layout, card.num_sms)
-    tiles_m, tiles_n = ceil_div(product.m, every.tokens), ceil_div(product.n, work.columns(every))
+    tiles_m, tiles_n = ceil_div(product.m, every.tokens), work.tiles_n(every)
     tiles: Any = tiles_m * tiles_n * (1 if product.groups else product.batch_size)
     useful = (tiles_m >= every.cluster_m) & (tiles_n >= every.cluster_n)
     is_one_wave, is_one_column = tiles <= card.num_sms, tiles_n == 1

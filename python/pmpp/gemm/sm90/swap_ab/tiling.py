@@ -11,6 +11,8 @@ from pmpp.gemm.product import K_BLOCK_BYTES
 ATOM, STEP = 64, 8
 #: The table of groups may take this many entries of shared memory from the stages.
 MAX_GROUPS = 4096
+#: The products in a joined launch, as in `JoinedParams`.
+MAX_JOINED = 3
 #: More stages gain nothing, and each has barriers to set up.
 MAX_STAGES = 32
 #: With so few tokens DRAM is the limit, and more bytes in flight for a CTA only queue longer.

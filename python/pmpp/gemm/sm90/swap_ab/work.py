@@ -24,8 +24,8 @@ class Work:
         self.writes_vectors = product.out.itemsize == 2 and product.out.has_whole_vectors(product.n)
         self.is_swapped = is_swapped
         self.product = product = product.transposed() if is_swapped else product
-        #: Whether it is neither grouped nor gated.
-        self.is_dense = not (product.groups or product.up)
+        #: Whether it is not grouped, gated or joined.
+        self.is_dense = not (product.groups or product.up or product.joined)
         #: Whether it needs a variant that has the stepwise activations and a residual.
         self.is_extended = bool(product.residual) or product.activation in STEPWISE
         self.weight_matrices = 2 if product.up else 1
@@ -95,6 +95,11 @@ class Work:
         """The columns of the result in a CTA's tile."""
         return tiling.weights // self.weight_matrices
 
+    def tiles_n(self, tiling: Tiling) -> int:
+        """The CTAs' tiles along N. None spans two joined products."""
+        parts, columns = self.product.joined or (self.product,), self.columns(tiling)
+        return sum(ceil_div(each.n, columns) for each in parts)
+
     def clusters_n(self, tiling: Tiling) -> int:
         """The cluster tiles along N."""
-        return ceil_div(self.product.n, self.columns(tiling) * tiling.cluster_n)
+        return ceil_div(self.tiles_n(tiling), tiling.cluster_n)
