@@ -38,9 +38,7 @@ Params read_params(const Settings& settings, int head_dim) {
   params.chunk_mask = settings.integer("chunk") - 1;
   params.consumers = settings.integer("consumers");
   params.cluster = Divider(settings.integer("cluster"));
-  params.prefetched = settings.integer("prefetched");    // EXPERIMENT
-  params.clips = settings.integer("clips");              // EXPERIMENT
-  params.evict_first = settings.integer("evict_first");  // EXPERIMENT
+  params.evict_first = settings.integer("evict_first");
 
   const Sizes sizes(head_dim);
   const int free =

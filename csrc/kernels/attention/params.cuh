@@ -115,7 +115,8 @@ struct Params {
   uint32_t last_section;
   // CTAs in a cluster. With more than one, each takes a chunk and the first combines them.
   Divider cluster;
-  int prefetched, evict_first, clips;  // EXPERIMENT
+  // Whether one CTA alone reads each key, so that at decode L2 need not keep it.
+  bool evict_first;
   // The softmax scale times log2(e), and the inverse of the softmax scale.
   float scale_log2, inverse_scale;
   // The least score that `scale_log2` keeps finite.

@@ -124,12 +124,10 @@ __device__ __forceinline__ void prefetch_first_work(const Params& params) {
   }
   if (work.chunk != 0) return;
   const int head = params.group.quotient(work.head);
-  for (int i = 0; i < params.prefetched; ++i) {
-    for (int panel = 0; panel < Shape::kPanels; ++panel) {
-      ptx::tma_prefetch_to_l2(
-          i % 2 ? params.v : params.k,
-          kv_coord<Shape::kBlockN>(panel, i / 2 * Shape::kBlockN, params.keys, head, work.batch));
-    }
+  for (int panel = 0; panel < Shape::kPanels; ++panel) {
+    const ptx::TmaCoord at = kv_coord<Shape::kBlockN>(panel, 0, params.keys, head, work.batch);
+    ptx::tma_prefetch_to_l2(params.k, at);
+    ptx::tma_prefetch_to_l2(params.v, at);
   }
 }
 
@@ -148,17 +146,12 @@ __device__ __forceinline__ void load_kv(const Params& params) {
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
         const uint32_t to = pipeline.buffer() + panel * Shape::kBlockN * kRowBytes;
-        if (Shape::kDecode && params.evict_first)
-          ptx::tma_load_evict_first(
-              to, map,
-              kv_coord<Shape::kBlockN>(panel, start, params.clips ? work.end : params.keys, head,
-                                       work.batch),
-              pipeline.full());
-        else
-          ptx::tma_load(to, map,
-                        kv_coord<Shape::kBlockN>(
-                            panel, start, params.clips ? work.end : params.keys, head, work.batch),
-                        pipeline.full());
+        const ptx::TmaCoord at = kv_coord<Shape::kBlockN>(panel, start, work.end, head, work.batch);
+        if (Shape::kDecode && params.evict_first) {
+          ptx::tma_load_evict_first(to, map, at, pipeline.full());
+        } else {
+          ptx::tma_load(to, map, at, pipeline.full());
+        }
       }
       pipeline.advance();
     };

@@ -180,13 +180,12 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[dic
     section_packs, section_stride = (
         _section(problem, card, packed_heads, m_blocks) if splits == 1 else (1, m_blocks)
     )
+    shares_keys = problem.batches > 1 and problem.k.batch == 0
     settings = {
         "packed_heads": packed_heads,
         "consumers": consumers,
         "cluster": cluster,
-        "prefetched": 0,  # EXPERIMENT
-        "clips": 1,  # EXPERIMENT
-        "evict_first": 0,  # EXPERIMENT
+        "evict_first": packed_heads == problem.group and not shares_keys,
         "m_blocks": m_blocks,
         "section_packs": min(section_packs, packs),
         "section_stride": section_stride,
