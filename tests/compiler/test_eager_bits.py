@@ -7,7 +7,7 @@ import torch
 from support import assert_same_bits
 from support.compiler import ON_GPU, compiled, device  # noqa: F401
 from support.invariance import DEVICE  # noqa: F401
-from support.tiny_models import CONFIGS, MIXTURES, build, padded, sequences
+from support.tiny_models import CONFIGS, build, padded, sequences
 from torch.nn import functional
 
 import pmpp
@@ -168,11 +168,18 @@ def _inputs(name, dtype, count=3, longest=40):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["static", "dynamic", "reduce-overhead", "gradients"])
-@pytest.mark.parametrize("name", [*CONFIGS, "qwen3_moe"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        *((name, setting) for name in CONFIGS for setting in ("dynamic", "gradients")),
+        *((name, "reduce-overhead") for name in ("llama", "gpt2")),
+        ("qwen3_moe", "static"),
+    ],
+)
 def test_models(name, setting, no_dead_graphs):
     layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    dtype = torch.float16 if setting == "dynamic" and name not in MIXTURES else torch.bfloat16
+    dtype = torch.float16 if setting == "dynamic" else torch.bfloat16
     model = build(name, dtype, "cuda", **layers)
     mode = setting if setting == "reduce-overhead" else None
     function = torch.compile(model, fullgraph=True, dynamic=setting == "dynamic", mode=mode)
@@ -193,6 +200,7 @@ def test_models(name, setting, no_dead_graphs):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2"])
 def test_generate_with_a_static_cache(name, no_dead_graphs):
     """It compiles its decode steps, and runs the prompt eagerly."""

@@ -43,7 +43,7 @@ def test_random_cases(target, op):
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_wrong_element_is_caught(op, monkeypatch):
-    call, caught = calls.call, 0
+    call, caught, has_only_indices = calls.call, 0, op == "_mask_extents"
 
     def last_of(results):
         """The last that is not an index, if there is one."""
@@ -55,12 +55,15 @@ def test_a_wrong_element_is_caught(op, monkeypatch):
         if last.is_floating_point():
             middle = last[tuple(size // 2 for size in last.shape)]
             middle.copy_(middle.nan_to_num(1, 1, 1).abs() * 1.1 + 0.5)
+        elif has_only_indices:
+            last += 1
         return result
 
     monkeypatch.setattr(calls, "call", faulty)
     cases = [random_cases.case(number, "cpu", op, "torch") for number in range(20)]
     results = [last_of(case.meta()[1]) for case in cases]
-    spoilt = [c for c, x in zip(cases, results, strict=True) if x.is_floating_point() and x.numel()]
+    pairs = zip(cases, results, strict=True)
+    spoilt = [c for c, x in pairs if (x.is_floating_point() or has_only_indices) and x.numel()]
     for case in spoilt:
         try:
             fuzz.check(replace(case, tf32=False), "cpu")

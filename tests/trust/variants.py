@@ -216,6 +216,8 @@ def _cuda_matmul(card):
             range(len(SCENES)), enumerate(tilings)
         ):
             name = list(SCENES)[(index + turn) % len(SCENES)]
+            if name == "stepwise" and FORMATS[form][0] == FLOAT:
+                continue
             forced = tiling._replace(splits=2) if name == "split K" else tiling
             if isinstance(tiling, multistage.Tiling):
                 tile, few = (tiling.side, tiling.side, K_BLOCK), card
@@ -233,7 +235,7 @@ def _cuda_matmul(card):
                 # fp16 and bf16 differ only in arithmetic, so they share the scenes between them.
                 features = {*instances(case), (step.kernel.replace("bfloat", "float"), name)}
                 if wraps_its_pipeline(step.settings):
-                    features.add((form, tiling, step.kernel))
+                    features.add((form, forced, step.kernel))
                 yield case, features
 
     return drawn.covering(offers())

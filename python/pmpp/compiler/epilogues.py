@@ -1,7 +1,7 @@
 """Makes a bias, an activation, a gate, a residual or a cast the epilogue of the product before it.
 
 In the mode the epilogue rounds wherever the separate ops would, and so changes no bit. Outside it,
-no choice here depends on the number of rows, so a row's bits do not either.
+the epilogue rounds once, as Inductor's own fused code does.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from pmpp.compiler import activations, nodes
 from pmpp.compiler.arithmetic import FP32
 from pmpp.compiler.nodes import HALVES, aten, pmpp, same, value
+from pmpp.core.card import card_of
 from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.ops.matmul.activations import stepwise
 from pmpp.torch_private import inductor
@@ -32,15 +33,26 @@ def plain_products(graph: Graph) -> list[Node]:
     return found
 
 
+def runs_on_wgmma(product: Node) -> bool:
+    """Only the CUDA kernels for 16 bits join products, or round an epilogue step by step."""
+    result, backend = value(product), inductor.arguments(product)["backend"]
+    is_on_hopper = card_of(result.device).arch == 90
+    return result.dtype in HALVES and backend in ("auto", "cuda") and is_on_hopper
+
+
+def _fusible_products(graph: Graph) -> list[Node]:
+    is_stepwise = is_batch_invariant_enabled()
+    return [each for each in plain_products(graph) if not is_stepwise or runs_on_wgmma(each)]
+
+
 def fuse(graph: Graph) -> None:
-    products = plain_products(graph)
+    products = _fusible_products(graph)
     by_result = {_result(each): each for each in products}
     for product in products:
         if product.users:
             _fuse_gate(product, by_result)
-    for product in plain_products(graph):
-        if value(product).dtype in HALVES or not is_batch_invariant_enabled():
-            _fuse_epilogue(product)
+    for product in _fusible_products(graph):
+        _fuse_epilogue(product)
 
 
 def _result(product: Node) -> Node:
@@ -133,6 +145,8 @@ def _fuse_epilogue(product: Node) -> None:
     if add and is_bias and bias is None and not is_stepwise:
         bias, chain = addend, [result, add]
     if activation := activations.applied_to(chain[-1]):
+        if is_stepwise and "gelu" in activation.name:
+            return None  # torch's long formula costs the epilogue as much as a kernel of its own.
         if _is_needed(product, [*chain, *activation.chain]):
             return _fuse_for_training(product, activation) if len(chain) == 1 else None
         if any(each not in activation.chain for each in chain[-1].users):

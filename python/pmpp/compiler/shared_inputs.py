@@ -2,13 +2,11 @@
 
 import collections
 
-import torch
 from torch.fx import Graph, Node
 
 from pmpp.compiler import nodes
-from pmpp.compiler.epilogues import plain_products
-from pmpp.compiler.nodes import HALVES, pmpp, value
-from pmpp.core.card import card_of
+from pmpp.compiler.epilogues import plain_products, runs_on_wgmma
+from pmpp.compiler.nodes import pmpp
 from pmpp.ops.matmul.joined import MAX_PRODUCTS
 from pmpp.torch_private import inductor
 
@@ -17,7 +15,7 @@ def join(graph: Graph) -> None:
     groups = collections.defaultdict[object, list[list[Node]]](list)
     for product in plain_products(graph):
         given = inductor.arguments(product)
-        if not (given["batch_invariant"] and _gains(value(product), given["backend"])):
+        if not (given["batch_invariant"] and runs_on_wgmma(product)):
             continue
         alike = groups[nodes.identity(given["a"]), given["backend"]]
         has_room = alike and len(alike[-1]) < MAX_PRODUCTS
@@ -29,12 +27,6 @@ def join(graph: Graph) -> None:
         for products in alike:
             if len(products) > 1:
                 _join(products)
-
-
-def _gains(result: torch.Tensor, backend: str) -> bool:
-    """Only the CUDA kernel for 16 bits on Hopper takes several products in one launch."""
-    is_on_hopper = card_of(result.device).arch == 90
-    return result.dtype in HALVES and backend in ("auto", "cuda") and is_on_hopper
 
 
 def _join(products: list[Node]) -> None:

@@ -96,7 +96,7 @@ def _is_aligned_16_bit(product: Product, card: Card) -> bool:
     """
     results_per_sm = product.batch_size * product.m * product.n // card.num_sms
     if product.residual:  # sm90_general loads it during the mainloop, which pays for many rows.
-        is_slow = results_per_sm > 128 * 128
+        is_slow = product.batch_size * product.m > 256
     elif product.activation:
         is_slow = product.m >= 256 and product.k <= 4096 and results_per_sm > 128 * 192
     else:  # In a batch the operands come from DRAM too, and every tile waits for them.

@@ -141,9 +141,12 @@ template <typename Format, bool kMayBeStepwise = Format::kIs16Bit, int kCount>
 __device__ __forceinline__ void activate(float (&values)[kCount], Activation activation) {
   if constexpr (kMayBeStepwise) {
     if (__builtin_expect(is_stepwise(activation), false)) {
-      if constexpr (kCount > 4) return activate_stepwise<Format>(values, activation);
+      if constexpr (kCount > 4) {
+        activate_stepwise<Format>(values, activation);
+      } else {
 #pragma unroll
-      for (float& x : values) x = stepwise_out_of_line<Format>(x, activation);
+        for (float& x : values) x = stepwise_out_of_line<Format>(x, activation);
+      }
       return;
     }
   }
