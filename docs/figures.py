@@ -26,6 +26,7 @@ HEADLINES = [
     ("matmul-drawn", "`matmul`, random layers", "eager", "cuBLAS"),
     ("matmul-odd", "`matmul`, dots, thin and tiny products", "eager", "`torch.matmul`"),
     ("matmul-unaligned", "`matmul`, unaligned N or K", "compiled", "compiled torch"),
+    ("compiled-epilogues", "`matmul`, then an activation, compiled", "compiled", "compiled torch"),
     ("experts-gated", "`gated_matmul`", "compiled", "compiled torch"),
     ("experts-grouped", "`grouped_matmul`", "eager", "torch's `grouped_mm`"),
     ("vadd-dense", "`vadd`, dense fp16", "eager", "`torch.add`"),
@@ -34,8 +35,14 @@ HEADLINES = [
     ("grayscale-uint8", "`grayscale`, the same images", "compiled", "compiled torch"),
     ("model-llama", "Llama-3.2-1B, a training step after `convert`", "eager", "eager torch"),
     ("invariance-generate", "The switch on: eager `generate`", "eager", "the switch off"),
-    ("invariance-decode", "The switch on: compiled decode", "compiled", "the switch off"),
-    ("invariance-prefill", "The switch on: prefill", "eager", "the switch off"),
+    ("invariance-decode", "The switch on: compiled decode", "spared", "spared torch"),
+    (
+        "invariance-compiled-prefill",
+        "The switch on: compiled prefill",
+        "compiled",
+        "the switch off",
+    ),
+    ("invariance-prefill", "The switch on: eager prefill", "eager", "the switch off"),
 ]
 #: A larger group shows in the targets and the chart, and has no table of its own cases.
 _MOST_CASES = 20
@@ -106,7 +113,7 @@ def losses(report: Report, most: str | None = None) -> str:
     rows: list[Sequence[object]] = [["Case", "Timed against", "Timer", "pmpp, µs", "Peer, µs", ""]]
     for ratio, case, peer, result in _losses(report)[: int(most) if most else None]:
         times = (f"{result.seconds[name] * 1e6:.1f}" for name in ("auto", peer))
-        against = f"{peer} torch" if peer in ("eager", "compiled") else peer
+        against = f"{peer} torch" if peer in ("eager", "compiled", "spared") else peer
         rows.append([case, against, result.timer, *times, f"{ratio:.2f}"])
     return _table([[*rows[0][:-1], "Ratio"], *rows[1:]])
 

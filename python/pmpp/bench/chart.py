@@ -15,7 +15,7 @@ from pmpp.bench.report import Report, distinct_backends
 
 Rows = Mapping[str, Sequence[Measurement]]
 
-PEERS = ("eager", "compiled")
+PEERS = ("eager", "compiled", "spared")
 #: With more cases a row stands for a group, or the chart would be taller than a screen.
 MAX_CASE_ROWS = 24
 
