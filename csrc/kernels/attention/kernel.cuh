@@ -43,7 +43,7 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
   }
   __syncthreads();
   ptx::pdl_launch_dependents();
-  if (has_cluster) ptx::cluster_arrive();
+  if (has_cluster) ptx::cluster_sync();  // No CTA sends a chunk before the barrier for it exists.
 
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -54,10 +54,7 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
     } else if (Shape::kDecode && warp == 2 && ptx::elect_one()) {
       prefetch_first_work<Shape>(params);
     }
-    // The producers use no other CTA's memory, so their loads need not wait for the cluster.
-    if (has_cluster) __syncwarp(), ptx::cluster_wait();
   } else {
-    if (has_cluster) ptx::cluster_wait();
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
     // A lone consumer's index is a constant, so that Q's 16 wgmma descriptors need no registers.
     const int consumer = Shape::kConsumers > 1 ? warp / 4 - 1 : 0;
