@@ -31,9 +31,10 @@ ALLOWED = {
     "graphs": {"torch_private", "invariance.state"},
     "invariance": {*BELOW_OPS, "native", "problems", "ops", "registration.after_import"},
 }
-#: Those of named tuples, which are public, and those of transformers and its `kernels`.
+#: Those of named tuples, which are public, and those of Triton, transformers and its `kernels`.
 NOT_TORCHS = re.compile(
     r"_(replace|asdict|fields|make"
+    r"|init_handles"
     r"|experts_implementation.*|.*apply_gate|can_use_grouped_mm|CACHED_LAYER|get_layer_memoize)"
 )
 

@@ -145,7 +145,7 @@ def _load(compiled: Any) -> int:
     is_oversized = metadata.shared > _MOST_SHARED_BYTES
     if metadata.launch_cooperative_grid or metadata.num_ctas != 1 or is_oversized:
         raise Unrecordable(f"{compiled.name} needs a launch attribute other than PDL")
-    compiled.run  # noqa: B018  (The property loads the kernel.)
+    compiled._init_handles()  # Its `run` would not load it while another thread has begun to.
     if not (head := re.search(r"\.entry [^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))):
         raise Unrecordable(f"Triton has not kept the PTX of {compiled.name}")
     return head[1].count(".param ")
