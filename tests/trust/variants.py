@@ -225,7 +225,8 @@ def _cuda_matmul(card):
                 tile = (*tiling.cluster_tile, tiling.stage_k)
                 few = replace(card, num_sms=tiling.cluster_size)
             case = _matmul("cuda", form, name, SCENES[name], tile, few, forced)
-            if case.op != "matmul" and (isinstance(tiling, multistage.Tiling) or "16" not in form):
+            is_fp32 = FORMATS[form][0] == FLOAT
+            if case.op != "matmul" and (isinstance(tiling, multistage.Tiling) or is_fp32):
                 continue
             if isinstance(tiling, multistage.Tiling):
                 if "shifted" not in name and "skewed" not in name:
