@@ -18,6 +18,9 @@ def _draw(draws):
 
 def _judge(case, result, a, b):
     slack = 2e-6 * (a.double().abs() @ b.double().abs())
+    if a.dtype != torch.float32:
+        # As in matmul, each term may lose a quarter unit of the running sum.
+        slack = slack + a.shape[-1] * 2**-25 * (a.double() @ b.double()).abs()
     dtype = torch.float32 if case.options["widen"] else a.dtype
     Bounds(a.double() @ b.double(), slack).check(result, dtype)
 
