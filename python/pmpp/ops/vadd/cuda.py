@@ -12,7 +12,6 @@ from pmpp.problems.vadd import VaddProblem, scalar_bits
 #: The fragments per thread that each kernel is compiled for. One vector of each operand keeps
 #: memory busy, so more pay only for scalar accesses, or to make a tile large.
 FRAGMENTS = {
-    "vadd_dense": 1,
     "vadd_rows_aligned": 1,
     "vadd_rows_unaligned": 1,
     "vadd_rows_scalar": 4,
@@ -124,6 +123,7 @@ def _rows(problem: VaddProblem, threads: int, fragments: int, size: int) -> Sett
         "length": row.size,
         "fragments_per_row": per_row,
         "num_fragments": count,
+        "fragments": fragments,
         **_outer_axes(problem.outer_axes()),
     }
 
@@ -139,6 +139,7 @@ def _tiles(problem: VaddProblem, y_axis: int, threads: int, size: int) -> Settin
         "strides": x.strides + y.strides,
         "log2_tile": [(side // size).bit_length() - 1 for side in (width, height)],
         "tiles": tiles,
+        "fragments": FRAGMENTS["vadd_tiles"],
         "slots": [transposed.index(operand) if operand in transposed else -1 for operand in (1, 2)],
         "shared_bytes": len(transposed) * width * height * _word_bytes(problem),
         **_outer_axes(outer),
@@ -170,7 +171,6 @@ def _step(starts: Sequence[int], problem: VaddProblem, card: Card) -> Step:
         "mixed": _is_mixed(problem),
         "word_bytes": _word_bytes(problem),
         "threads": threads,
-        "fragments": FRAGMENTS[kernel],
     }
     return Step(kernel, buffers, {**settings, **shape})
 
