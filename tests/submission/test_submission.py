@@ -182,7 +182,7 @@ def test_idle_cores_build_the_other_expected_kernels(monkeypatch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["vadd_dense", "grayscale_rows_float32_float32", "gemm_pack_2"])
 def test_kernel_source_compiles_alone(name, tmp_path):
-    file = unbuilt(name.partition("_")[0])
+    file = unbuilt(name.partition("_")[0].replace("gemm", "matmul"))
     source = Extension("own", file["FILES"], file["EXPECTED"]).kernel(name).cuda
     assert [each for each in VARIANTS if f'"{each}"' in source] == [name]
     (tmp_path / "kernel.cu").write_text(source, encoding="utf-8")

@@ -115,7 +115,7 @@ def blocks():
         pmpp.nn.LinearActivation(4, 8, activation="gelu"), torch.nn.Identity(), pmpp.nn.Linear(8, 4)
     )
     theirs = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 4))
-    theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict({k.replace(".linear", ""): v for k, v in ours.state_dict().items()})
     return ours, theirs
 
 
