@@ -11,8 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from pmpp.compiler import activations, nodes
 from pmpp.compiler.arithmetic import FP32
-from pmpp.compiler.nodes import HALVES, aten, pmpp, same, value
-from pmpp.core.card import card_of
+from pmpp.compiler.nodes import HALVES, aten, pmpp, runs_on_wgmma, same, value
 from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.ops.matmul.activations import stepwise
 from pmpp.torch_private import inductor
@@ -31,13 +30,6 @@ def plain_products(graph: Graph) -> list[Node]:
         if is_plain and has_rows and nodes.is_on_gpu(value(node)) and not is_fixed:
             found.append(node)
     return found
-
-
-def runs_on_wgmma(product: Node) -> bool:
-    """Only the CUDA kernels for 16 bits join products, or round an epilogue step by step."""
-    result, backend = value(product), inductor.arguments(product)["backend"]
-    is_on_hopper = card_of(result.device).arch == 90
-    return result.dtype in HALVES and backend in ("auto", "cuda") and is_on_hopper
 
 
 def _fusible_products(graph: Graph) -> list[Node]:

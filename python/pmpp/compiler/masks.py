@@ -6,9 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from pmpp.compiler import nodes
-from pmpp.compiler.nodes import HALVES, pmpp, value
-from pmpp.core.card import card_of
-from pmpp.ops.attention.cuda import ARCH
+from pmpp.compiler.nodes import pmpp, value
 from pmpp.torch_private import inductor
 
 
@@ -16,7 +14,7 @@ def scan_once(graph: Graph) -> None:
     groups = collections.defaultdict[tuple[object, str], list[Node]](list)
     for node in graph.find_nodes(op="call_function", target=pmpp._attention.default):
         given = inductor.arguments(node)
-        if _takes_extents(given):
+        if nodes.runs_on_wgmma(node) and _takes_extents(given):
             groups[nodes.identity(given["mask"]), given["backend"]].append(node)
     for (_, backend), calls in groups.items():
         if len(calls) == 1:
@@ -29,10 +27,8 @@ def scan_once(graph: Graph) -> None:
 
 
 def _takes_extents(given: dict[str, Any]) -> bool:
-    """Only the CUDA kernel reads extents, and a causal call's also depend on its queries."""
+    """A causal call's extents also depend on its queries, so it cannot share them."""
     k, mask = value(given["k"]), value(given["mask"])
     if mask is None or given["extents"] is not None or given["is_causal"]:
         return False
-    is_on_hopper = nodes.is_on_gpu(k) and card_of(k.device).arch == ARCH
-    runs_cuda = is_on_hopper and k.dtype in HALVES and given["backend"] in ("auto", "cuda")
-    return runs_cuda and mask.dim() > 0 and nodes.same(mask.shape[-1], k.shape[2])
+    return mask.dim() > 0 and nodes.same(mask.shape[-1], k.shape[2])

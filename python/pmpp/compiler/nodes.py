@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from pmpp.core.card import card_of
 from pmpp.torch_private import inductor
 from pmpp.torch_private.dispatch import Overload
 
@@ -36,6 +37,16 @@ def value(node: Any) -> Any:
 
 def is_on_gpu(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.device.type == DEVICE_TYPE
+
+
+def runs_on_wgmma(call: Node) -> bool:
+    """Whether a product or attention takes the CUDA kernels for 16 bits on Hopper.
+
+    Only those join products, round an epilogue step by step, or read a mask's extents.
+    """
+    x, backend = value(call.args[0]), inductor.arguments(call)["backend"]
+    is_on_hopper = is_on_gpu(x) and card_of(x.device).arch == 90
+    return is_on_hopper and x.dtype in HALVES and backend in ("auto", "cuda")
 
 
 def same(first: Any, second: Any) -> bool:

@@ -5,7 +5,7 @@ import collections
 from torch.fx import Graph, Node
 
 from pmpp.compiler import nodes
-from pmpp.compiler.epilogues import plain_products, runs_on_wgmma
+from pmpp.compiler.epilogues import plain_products
 from pmpp.compiler.nodes import pmpp
 from pmpp.ops.matmul.joined import MAX_PRODUCTS
 from pmpp.torch_private import inductor
@@ -15,7 +15,7 @@ def join(graph: Graph) -> None:
     groups = collections.defaultdict[object, list[list[Node]]](list)
     for product in plain_products(graph):
         given = inductor.arguments(product)
-        if not (given["batch_invariant"] and runs_on_wgmma(product)):
+        if not (given["batch_invariant"] and nodes.runs_on_wgmma(product)):
             continue
         alike = groups[nodes.identity(given["a"]), given["backend"]]
         has_room = alike and len(alike[-1]) < MAX_PRODUCTS
