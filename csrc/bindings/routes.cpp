@@ -144,7 +144,9 @@ Tensor attention(Arguments arguments) {
     return {};
   }
   static const auto op = find("pmpp::_attention");
-  return call(op, q, k, v, mask ? IValue(*mask) : IValue(), IValue(), scale, arguments[5], false);
+  const IValue none;
+  return call(op, q, k, v, mask ? IValue(*mask) : none, none, none, none, none, none, none, none,
+              scale, arguments[5], false, false, -1, -1, 0.0);
 }
 
 Tensor reduce(const IValue& kind, const Tensor& x, int64_t dim, bool keepdim, bool widen) {

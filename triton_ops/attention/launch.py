@@ -42,6 +42,7 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
 
     It scans the mask itself, since `extents` has the CUDA kernel's layout.
     """
+    problem.refuse_what_no_kernel_takes()
     itemsize, pack_gqa = problem.dtype.itemsize, problem.packable_heads
     key_width, value_width = _width(problem.key_size), _width(problem.value_size)
     config = _CONFIGS[itemsize, max(key_width, value_width, 64)]

@@ -7,28 +7,37 @@ from torch.fx import Graph, Node
 
 from pmpp.compiler import nodes
 from pmpp.compiler.nodes import pmpp, value
+from pmpp.problems.attention import Band
 from pmpp.torch_private import inductor
+
+_BAND = ("is_causal", "lower_right", "window_left", "window_right")
 
 
 def scan_once(graph: Graph) -> None:
-    groups = collections.defaultdict[tuple[object, str], list[Node]](list)
+    groups = collections.defaultdict[tuple[object, ...], list[Node]](list)
     for node in graph.find_nodes(op="call_function", target=pmpp._attention.default):
         given = inductor.arguments(node)
         if nodes.runs_on_wgmma(node) and _takes_extents(given):
-            groups[nodes.identity(given["mask"]), given["backend"]].append(node)
-    for (_, backend), calls in groups.items():
+            used = given["seqused_k"] and nodes.identity(given["seqused_k"])
+            options = (given[name] for name in (*_BAND, "backend"))
+            groups[(nodes.identity(given["mask"]), used, *options)].append(node)
+    for calls in groups.values():
         if len(calls) == 1:
             continue
-        mask = inductor.arguments(calls[0])["mask"]
-        extents = inductor.call(calls[0], pmpp._mask_extents.default, mask, backend=backend)
+        given = inductor.arguments(calls[0])
+        scanned = given["mask"], given["seqused_k"]
+        settings = {name: given[name] for name in (*_BAND, "backend")}
+        extents = inductor.call(calls[0], pmpp._mask_extents.default, *scanned, **settings)
         for node in calls:
-            tensors = *node.args[:3], mask, extents
+            tensors = *node.args[:3], given["mask"], extents, *node.args[5:]
             nodes.replace(node, inductor.call(node, node.target, *tensors, **node.kwargs))
 
 
 def _takes_extents(given: dict[str, Any]) -> bool:
-    """A causal call's extents also depend on its queries, so it cannot share them."""
-    k, mask = value(given["k"]), value(given["mask"])
-    if mask is None or given["extents"] is not None or given["is_causal"]:
+    """The scan learns the number of keys from the mask, and for a band that of queries too."""
+    q, k, mask = value(given["q"]), value(given["k"]), value(given["mask"])
+    if mask is None or given["extents"] is not None or mask.dim() == 0:
         return False
-    return mask.dim() > 0 and nodes.same(mask.shape[-1], k.shape[2])
+    if Band.of(*(given[name] for name in _BAND)).has_bound:
+        return nodes.same((1, *mask.shape)[-2:], (q.shape[2], k.shape[2]))
+    return nodes.same(mask.shape[-1], k.shape[2])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import VECTOR_BYTES, broadcast_strides, ceil_div, misalignment
 
 #: A row's online softmax starts afresh at multiples of this many keys, counted from the sequence's
@@ -27,6 +28,35 @@ class Matrices(NamedTuple):
     has_vectors: bool
 
 
+class Indices(NamedTuple):
+    """An int32 or int64 tensor of one axis or two. The kernels read each entry's low 32 bits."""
+
+    #: The entries in a row.
+    size: int
+    #: Strides, in 32-bit words; 0 along an axis that is absent or broadcast.
+    row: int
+    step: int
+
+
+class Band(NamedTuple):
+    """The keys that a query may see to the left and right of its diagonal; -1 for all."""
+
+    left: int = -1
+    right: int = -1
+    #: Whether the diagonal ends at a sequence's last key. Otherwise it starts at the first.
+    lower_right: bool = False
+
+    @staticmethod
+    def of(is_causal: int, lower_right: int, window_left: int, window_right: int) -> "Band":
+        """From the op's options. A window that no tensor could fill is as good as none."""
+        left, right = (-1 if size >= 1 << 30 else size for size in (window_left, window_right))
+        return Band(left, 0 if is_causal else right, bool(lower_right))
+
+    @property
+    def has_bound(self) -> bool:
+        return self.left >= 0 or self.right >= 0
+
+
 class MaskProblem(NamedTuple):
     """A scan of a mask, which finds the keys that each of its rows sees."""
 
@@ -35,7 +65,8 @@ class MaskProblem(NamedTuple):
     #: The batches, heads and rows in which what the mask shows may differ.
     shape: tuple[int, ...]
     keys: int
-    is_causal: bool
+    band: Band
+    seqused_k: Indices | None
 
 
 @dataclass(frozen=True)
@@ -55,9 +86,29 @@ class AttentionProblem:
     out: Matrices
     mask: Matrices | None
     mask_dtype: torch.dtype | None
-    is_causal: bool
-    #: Whether the call brings its mask's extents, laid out as the CUDA kernel reads them.
+    band: Band
+    #: Whether the call brings its mask's extents.
     has_extents: bool
+    has_softcap: bool
+    sinks_dtype: torch.dtype | None
+    sinks_step: int
+    cu_seqlens_q: Indices | None
+    cu_seqlens_k: Indices | None
+    seqused_k: Indices | None
+    block_table: Indices | None
+    positions: Indices | None
+    #: The first axis of `k` and `v`. With a block table that is the pages, each of `keys` rows.
+    key_batches: int
+
+    @property
+    def is_causal(self) -> bool:
+        return self.band == Band(right=0)
+
+    def refuse_what_no_kernel_takes(self) -> None:
+        indices = self.cu_seqlens_q, self.seqused_k, self.block_table, self.positions
+        has_window = self.band.has_bound and not self.is_causal
+        if any(indices) or has_window or self.has_softcap or self.sinks_dtype:
+            raise Unsupported("its attention takes no lengths, pages, windows, sinks or soft cap")
 
     @property
     def group(self) -> int:
@@ -82,9 +133,9 @@ class AttentionProblem:
         """The batches, heads and rows in which what the mask shows may differ."""
         assert self.mask is not None
         return (
-            self.batches if self.mask.batch else 1,
+            self.batches if self.mask.batch or self.seqused_k else 1,
             self.heads if self.mask.head else 1,
-            self.queries if self.is_causal or self.mask.row else 1,
+            self.queries if self.band.has_bound or self.mask.row else 1,
         )
 
     def partial_floats(self, chunks: int) -> int:
@@ -113,17 +164,32 @@ def matrices(tensor: torch.Tensor, shape: tuple[int, ...]) -> Matrices:
     return Matrices(outer[0], outer[1], outer[2], column, column == 1 and is_aligned)
 
 
+def indices(tensor: torch.Tensor | None) -> Indices | None:
+    if tensor is None:
+        return None
+    words = tensor.element_size() // 4
+    row = tensor.stride(0) if tensor.dim() == 2 and tensor.shape[0] > 1 else 0
+    return Indices(tensor.shape[-1], row * words, tensor.stride(-1) * words)
+
+
 def describe(
     results: tuple[torch.Tensor, torch.Tensor],
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     mask: torch.Tensor | None,
-    extents: torch.Tensor | None = None,
+    extents: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    cu_seqlens_q: torch.Tensor | None,
+    cu_seqlens_k: torch.Tensor | None,
+    seqused_k: torch.Tensor | None,
+    block_table: torch.Tensor | None,
+    positions: torch.Tensor | None,
     *,
     scale: float,
-    is_causal: bool,
     widen: bool,
+    softcap: float,
+    **band: int,
 ) -> AttentionProblem:
     out = results[0]
     (batches, heads, queries, key_size), (_, key_heads, keys, value_size) = q.shape, v.shape
@@ -143,6 +209,15 @@ def describe(
         out=matrices(out, out.shape),
         mask=None if mask is None else matrices(mask, (batches, heads, queries, keys)),
         mask_dtype=None if mask is None else mask.dtype,
-        is_causal=is_causal,
+        band=Band.of(**band),
         has_extents=extents is not None and extents.is_contiguous() and not misalignment(extents),
+        has_softcap=softcap != 0,
+        sinks_dtype=None if sinks is None else sinks.dtype,
+        sinks_step=0 if sinks is None else sinks.stride(0),
+        cu_seqlens_q=indices(cu_seqlens_q),
+        cu_seqlens_k=indices(cu_seqlens_k),
+        seqused_k=indices(seqused_k),
+        block_table=indices(block_table),
+        positions=indices(positions),
+        key_batches=k.shape[0],
     )

@@ -148,7 +148,7 @@ def test_nan_stays_in_its_row(kernel):
         ({"mask": torch.ones(1), "extents": torch.ones(5).int()}, ValueError, "extents must be"),
         ({"mask": torch.ones(5), "extents": torch.ones(5)}, ValueError, "extents must be"),
         (
-            {"mask": torch.ones(5), "extents": torch.ones(5).int(), "is_causal": True},
+            {"mask": torch.ones(5), "extents": torch.ones(5).int(), "window_left": 1},
             ValueError,
             "extents must be",
         ),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.triton_compile import CARDS, Case, compile_launches
 
+from pmpp.core.call import Call
 from pmpp.core.card import H100
 from pmpp.core.errors import Unsupported
 from pmpp.core.op import allocate
@@ -14,10 +15,9 @@ def _meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _plan(q, k, mask=None, extents=None, card=H100, is_causal=False):
-    options = {"scale": 1.0, "is_causal": is_causal, "widen": False}
-    results = tuple(map(allocate, OP.check(q, k, k, mask, extents, **options)))
-    return OP.cuda(OP.describe(results, q, k, k, mask, extents, **options), card)
+def _plan(q, k, mask=None, extents=None, card=H100, **options):
+    call = Call.bind(OP, (q, k, k, mask, extents), {"scale": 1.0, **options})
+    return OP.cuda(call.describe(tuple(map(allocate, call.results()))), card)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ class _Steps:
 def plan(problem: AttentionProblem, card: Card) -> Plan:
     if card.arch != ARCH or problem.dtype == torch.float32:
         raise Unsupported("its attention is for 16-bit dtypes on Hopper")
+    problem.refuse_what_no_kernel_takes()
     steps, inputs = _Steps(), {name: Buffer(name) for name in ("q", "k", "v", "mask")}
     copies: dict[str, Any] = {}
     batches, keys = problem.batches, problem.keys
@@ -109,6 +110,8 @@ def plan_scan(problem: MaskProblem, card: Card) -> Plan:
     """The mask scan alone, for several calls of attention to share."""
     if card.arch != ARCH:
         raise Unsupported("its attention is for Hopper")
+    if problem.seqused_k or (problem.band.has_bound and problem.band != problems.Band(right=0)):
+        raise Unsupported("its scan takes no lengths or windows")
     steps, mask = _Steps(), Buffer("mask")
     if problem.mask.column != 1:
         mask, dense = steps.copy(
@@ -132,7 +135,7 @@ def _mask(problem: AttentionProblem, mask: Buffer, steps: _Steps) -> tuple[Setti
     if problem.mask is None or problem.mask_dtype is None:
         return {"mask_bytes": 0}, mask
     shape, extents = problem.mask_shape, Buffer("extents")
-    scan = MaskProblem(problem.mask, problem.mask_dtype, shape, problem.keys, problem.is_causal)
+    scan = MaskProblem(problem.mask, problem.mask_dtype, shape, problem.keys, problem.band, None)
     if not problem.has_extents:
         extents = steps.reserve(4 * extents_words(*shape))
         steps.steps.append(_scan(scan, mask, extents))
@@ -144,7 +147,11 @@ def _mask_settings(scan: MaskProblem) -> Settings:
 
 
 def _scan(scan: MaskProblem, mask: Buffer, extents: Buffer) -> Step:
-    settings: Settings = {**_mask_settings(scan), "keys": scan.keys, "is_causal": scan.is_causal}
+    settings: Settings = {
+        **_mask_settings(scan),
+        "keys": scan.keys,
+        "is_causal": scan.band.has_bound,
+    }
     return Step(f"attention_scan_{_name(scan.dtype)}", [mask, extents], settings)
 
 

@@ -1,10 +1,22 @@
 """Fused attention whose bits depend only on a query and the keys that it sees.
 
-It returns the result and each row's log-sum-exp. Both are zero for a row that sees no key.
-`extents` is the result of `_mask_extents(mask)`, and spares the CUDA back end its own scan.
-"""
+It returns the result and each row's log-sum-exp. Both are zero for a row that sees no key. A
+sequence is a batch entry, and a query sees the keys of its sequence that all of these allow.
 
-import math
+- `mask` is boolean, or is added to the scores. `extents` is the result of `_mask_extents` for the
+  same mask, band and `seqused_k`, and spares the call its own scan.
+- `is_causal`, `window_left` and `window_right` make a band around the diagonal, which starts at the
+  first key, or with `lower_right` ends at the last. A window of -1 has no bound.
+- `cu_seqlens_q` and `cu_seqlens_k` cut the batch's tokens, counted row after row, into sequences
+  that each lie within a row. Queries past the last sequence see no key.
+- `seqused_k` has the number of keys that each sequence uses.
+- `block_table` lists pages, which are then the first axis of `k` and `v`. It has a row for each
+  sequence, or is one list into whose slots `cu_seqlens_k` points.
+
+`softcap` bounds the scaled scores with a tanh, before the mask is added. `sinks` has one more logit
+for each head, whose value is zero. `positions` changes only the order of sums: it says which token
+of its sequence a causal query is, for when a sliding window no longer shows the first.
+"""
 
 import torch
 
@@ -14,13 +26,16 @@ from pmpp.core.sizes import agree, contiguous_strides, holds, is_one
 from pmpp.core.triton import Triton
 from pmpp.ops.attention import cuda
 from pmpp.ops.attention import extents as scan
+from pmpp.ops.attention.formula import formula
 from pmpp.ops.attention.rules import RULES
-from pmpp.problems.attention import describe
+from pmpp.problems.attention import Band, describe
 
 NAME = "_attention"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 #: A head's size is a multiple of the first, and at most the second.
 SIZE_STEP, MOST_SIZE = 8, 256
+_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table", "positions")
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def check(
@@ -28,23 +43,29 @@ def check(
     k: torch.Tensor,
     v: torch.Tensor,
     mask: torch.Tensor | None,
-    extents: torch.Tensor | None = None,
-    *,
+    extents: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    *indices: torch.Tensor | None,
     scale: float,
-    is_causal: bool,
     widen: bool,
+    softcap: float,
+    **band: int,
 ) -> tuple[Result, Result]:
-    device = common_device(NAME, q=q, k=k, v=v, mask=mask, extents=extents)
+    named = dict(zip(_INDICES, indices, strict=True))
+    device = common_device(NAME, q=q, k=k, v=v, mask=mask, extents=extents, sinks=sinks, **named)
     require_dtype(NAME, "q", q.dtype, DTYPES)
     require_dtype(NAME, "k", k.dtype, [q.dtype])
     require_dtype(NAME, "v", v.dtype, [q.dtype])
-    if not _fit(q, k, v):
+    if not _fit(q, k, v, is_paged=named["block_table"] is not None):
         raise ValueError(
             f"pmpp.{NAME}: q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and "
             f"{tuple(v.shape)}; they must be (B, G * H, L, E), (B, H, S, E) and (B, H, S, F), "
             f"with H and S above 0, and E and F multiples of {SIZE_STEP} up to {MOST_SIZE}"
         )
     rows = tuple(q.shape[:3])
+    scan.check_windows(NAME, band)
+    if any(each is not None for each in indices):
+        _check_indices(q, mask, named)
     if mask is not None:
         require_dtype(NAME, "mask", mask.dtype, dict.fromkeys((torch.bool, q.dtype, torch.float32)))
         scores = (*rows, k.shape[2])
@@ -54,13 +75,20 @@ def check(
                 f"pmpp.{NAME}: mask has shape {tuple(mask.shape)}, "
                 f"which does not broadcast to {scores}"
             )
-    if extents is not None and (is_causal or not _are_extents_of(extents, mask, k.shape[2])):
+    if extents is not None and not _are_extents(extents, q, k, mask, named["seqused_k"], band):
         raise ValueError(
-            f"pmpp.{NAME}: extents must be the result of {scan.NAME}(mask), for a mask with an "
-            "entry for each key, in a call that is not causal"
+            f"pmpp.{NAME}: extents must be the result of {scan.NAME}, with this call's band and "
+            "seqused_k, for a mask with an entry for each key"
         )
-    if isinstance(scale, float) and not 0 < scale <= torch.finfo(torch.float32).max:
+    if sinks is not None:
+        require_dtype(NAME, "sinks", sinks.dtype, dict.fromkeys((q.dtype, torch.float32)))
+        _require_shape("sinks", sinks, (rows[1],))
+    if isinstance(scale, float) and not 0 < scale <= _FLOAT32_MAX:
         raise ValueError(f"pmpp.{NAME}: scale is {scale}; it must be positive and finite in fp32")
+    if isinstance(softcap, float) and not 0 <= softcap <= _FLOAT32_MAX:
+        raise ValueError(
+            f"pmpp.{NAME}: softcap is {softcap}; it must be 0, or positive and finite in fp32"
+        )
     shape = (*rows, v.shape[3])
     return (
         Result(shape, _strides(q, k, shape), torch.float32 if widen else q.dtype, device),
@@ -68,10 +96,11 @@ def check(
     )
 
 
-def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_paged: bool) -> bool:
     return (
         q.dim() == k.dim() == v.dim() == 4
-        and all(map(agree, (q.shape[0], q.shape[3]), (k.shape[0], k.shape[3])))
+        and (not holds(k.shape[0] == 0) if is_paged else agree(q.shape[0], k.shape[0]))
+        and agree(q.shape[3], k.shape[3])
         and all(map(agree, k.shape[:3], v.shape[:3]))
         and not (holds(k.shape[1] == 0) or holds(k.shape[2] == 0))
         and agree(q.shape[1] % k.shape[1], 0)
@@ -79,10 +108,70 @@ def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     )
 
 
-def _are_extents_of(extents: torch.Tensor, mask: torch.Tensor | None, keys: int) -> bool:
+def _require_shape(name: str, tensor: torch.Tensor | None, shape: tuple[int, ...]) -> None:
+    if tensor is not None and not (
+        tensor.dim() == len(shape) and all(map(agree, tensor.shape, shape))
+    ):
+        raise ValueError(f"pmpp.{NAME}: {name} has shape {tuple(tensor.shape)}; it must be {shape}")
+
+
+def _check_indices(
+    q: torch.Tensor, mask: torch.Tensor | None, named: dict[str, torch.Tensor | None]
+) -> None:
+    for name, tensor in named.items():
+        if tensor is not None:
+            require_dtype(NAME, name, tensor.dtype, scan.INDEX_DTYPES)
+    cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, positions = named.values()
+    is_packed, table_axes = cu_seqlens_q is not None, 2 if cu_seqlens_k is None else 1
+    for is_wrong, rule in (
+        (cu_seqlens_k is not None and not is_packed, "cu_seqlens_k needs cu_seqlens_q"),
+        (
+            is_packed and cu_seqlens_k is None and block_table is None,
+            "cu_seqlens_q needs cu_seqlens_k or block_table",
+        ),
+        (
+            mask is not None and (is_packed or block_table is not None),
+            "mask cannot come with cu_seqlens_q or block_table",
+        ),
+        (
+            block_table is not None and cu_seqlens_k is None and seqused_k is None,
+            "block_table needs cu_seqlens_k or seqused_k",
+        ),
+        (
+            block_table is not None and is_packed and not is_one(q.shape[0]),
+            f"q has a batch of {q.shape[0]}; with cu_seqlens_q and block_table it must be 1",
+        ),
+    ):
+        if is_wrong:
+            raise ValueError(f"pmpp.{NAME}: {rule}")
+    sequences = q.shape[0]
+    if cu_seqlens_q is not None:
+        sequences = torch.sym_max(cu_seqlens_q.numel() - 1, 1)
+    _require_shape("cu_seqlens_q", cu_seqlens_q, (sequences + 1,))
+    _require_shape("cu_seqlens_k", cu_seqlens_k, (sequences + 1,))
+    _require_shape("seqused_k", seqused_k, (sequences,))
+    if block_table is not None:
+        pages = torch.sym_max(block_table.shape[-1], 1) if block_table.dim() else 1
+        _require_shape("block_table", block_table, (sequences, pages)[-table_axes:])
+    if positions is not None:
+        is_shared = positions.dim() == 2 and is_one(positions.shape[0])
+        _require_shape("positions", positions, (1 if is_shared else q.shape[0], q.shape[2]))
+
+
+def _are_extents(
+    extents: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    mask: torch.Tensor | None,
+    seqused_k: torch.Tensor | None,
+    band: dict[str, int],
+) -> bool:
     if mask is None or mask.dim() == 0 or (extents.dtype, extents.dim()) != (torch.int32, 1):
         return False
-    return agree(mask.shape[-1], keys) and agree(extents.shape[0], scan.check(mask).shape[0])
+    if Band.of(**band).has_bound:
+        mask = mask.expand(*mask.shape[:-2], q.shape[2], mask.shape[-1])
+    words = scan.check(mask, seqused_k, **band).shape[0]
+    return agree(mask.shape[-1], k.shape[2]) and agree(extents.shape[0], words)
 
 
 def _strides(q: torch.Tensor, k: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -104,29 +193,6 @@ def _strides(q: torch.Tensor, k: torch.Tensor, shape: tuple[int, ...]) -> tuple[
     return (*(strides[order.index(axis)] for axis in range(3)), 1)
 
 
-def formula(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    extents: torch.Tensor | None = None,
-    *,
-    scale: float,
-    is_causal: bool,
-    widen: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    keys, values = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q.double() @ keys.mT * scale
-    if mask is not None:
-        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    if is_causal:
-        scores = scores.where(scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(), -math.inf)
-    is_empty = (scores == -math.inf).all(-1, keepdim=True)
-    result = scores.softmax(-1).masked_fill(is_empty, 0) @ values
-    total = scores.logsumexp(-1).masked_fill(is_empty.squeeze(-1), 0)
-    return result.to(torch.float32 if widen else q.dtype), total.float()
-
-
 def triton() -> Triton:
     from pmpp.triton_ops.attention.launch import prepare
 
@@ -135,9 +201,11 @@ def triton() -> Triton:
 
 OP = Op(
     name=NAME,
-    tensors="Tensor q, Tensor k, Tensor v, Tensor? mask=None, Tensor? extents=None",
+    tensors="Tensor q, Tensor k, Tensor v, "
+    + ", ".join(f"Tensor? {name}=None" for name in ("mask", "extents", "sinks", *_INDICES)),
     # `widen` leaves the result in fp32, where a change in the order of a sum is seldom hidden.
-    options="float scale, bool is_causal=False, bool widen=False",
+    options="float scale, bool is_causal=False, bool widen=False, bool lower_right=False, "
+    "int window_left=-1, int window_right=-1, float softcap=0.0",
     results=2,
     check=check,
     formula=formula,

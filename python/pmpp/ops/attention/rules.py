@@ -15,9 +15,17 @@ from pmpp.torch_private.transforms import is_in_forward_mode
 Tensor = torch.Tensor
 
 
+def _refuse_new_arguments(call: Call, others: list[Tensor | None]) -> None:
+    options = call.options
+    has_window = options["lower_right"] or max(options["window_left"], options["window_right"]) >= 0
+    if has_window or options["softcap"] or any(each is not None for each in others):
+        raise NotImplementedError("pmpp._attention: only masks and is_causal have derivatives")
+
+
 def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(results[1])
-    q, k, v, mask, _ = call.tensors.values()
+    q, k, v, mask, _, *others = call.tensors.values()
+    _refuse_new_arguments(call, others)
     assert q is not None and k is not None and v is not None
     ctx.save_for_backward(q, k, v, mask, *results)
     ctx.options = call.options["scale"], call.options["is_causal"]
@@ -34,7 +42,7 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> Tensors:
     else:
         compute = _Fused.apply if torch.is_grad_enabled() else _Fused.forward
         grads = compute(grad, q, k, v, mask, out, lse, *ctx.options, ctx.kernel, wants_mask)
-    return *grads[:3], grads[3] if wants_mask else None, None
+    return *grads[:3], grads[3] if wants_mask else None, *[None] * 7
 
 
 def _by_formula(options: tuple[float, bool], wants_mask: bool, *tensors: Any) -> tuple[Tensor, ...]:
