@@ -267,6 +267,17 @@ FAMILIES = {
         },
         per_unit=6,
     ),
+    # By the rule, and the rows and columns of the state that a lane holds.
+    "recurrence": Family(
+        "recurrence/kernel.cuh",
+        "recurrence",
+        {
+            f"recurrence_{name}_{m}x{n}": f"prepare<Shape<Rule::{rule}, {m}, {n}>>"
+            for name, rule in (("add", "kAdd"), ("delta", "kDelta"), ("row_delta", "kRowDelta"))
+            for m, n in ((16, 2), (16, 4), (32, 2))
+        },
+        per_unit=3,
+    ),
     "vadd_dense": Family("vadd/dense.cuh", "vadd", {"vadd_dense": "prepare_dense"}),
     "vadd_rows": Family(
         "vadd/rows.cuh",

@@ -33,8 +33,10 @@ class Signature {
       }
     }
     if (has_fp32_) {
-      add(static_cast<uint64_t>(
-          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)));
+      for (const at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
+        add(static_cast<uint64_t>(
+            at::globalContext().float32Precision(at::Float32Backend::CUDA, op)));
+      }
     }
   }
 

@@ -6,6 +6,8 @@ from pmpp.core.op import Op
 from pmpp.core.triton import Kernel
 from pmpp.ops.attention import extents
 from pmpp.ops.attention import op as attention
+from pmpp.ops.batch_norm import op as batch_norm
+from pmpp.ops.convolution import op as convolution
 from pmpp.ops.gated import op as gated
 from pmpp.ops.grayscale import op as grayscale
 from pmpp.ops.grouped import op as grouped
@@ -13,6 +15,7 @@ from pmpp.ops.grouped import over_k
 from pmpp.ops.matmul import activated, joined
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
+from pmpp.ops.recurrence import causal_convolution, linear_attention
 from pmpp.ops.reduce import op as reduce
 from pmpp.ops.routing import combine, spread
 from pmpp.ops.vadd import op as vadd
@@ -35,6 +38,10 @@ ALL = (
     attention.OP,
     extents.OP,
     padding_invariant_bmm.OP,
+    convolution.OP,
+    batch_norm.OP,
+    causal_convolution.OP,
+    linear_attention.OP,
 )
 
 #: The public ops, by name.

@@ -141,11 +141,8 @@ def test_norms_and_reductions(device, dynamic):  # noqa: F811
 @pytest.mark.slow
 def test_what_cannot_have_eagers_bits_warns(device):  # noqa: F811
     x = torch.randn(4, 8, device=device)
-    with pmpp.batch_invariant(), torch.no_grad():
-        with pytest.warns(RuntimeWarning, match="random numbers"):
-            torch.compile(lambda x: x + torch.rand_like(x))(x)
-        with pytest.warns(RuntimeWarning, match="batch_norm"):
-            torch.compile(torch.nn.BatchNorm1d(8, device=device).eval())(x)
+    with pmpp.batch_invariant(), pytest.warns(RuntimeWarning, match="random numbers"):
+        torch.compile(lambda x: x + torch.rand_like(x))(x)
 
 
 @pytest.mark.slow

@@ -19,7 +19,9 @@ NAMES = """
     nn.functional.conv3d sum nansum mean nanmean var var.unbiased std std.unbiased var_mean std_mean
     linalg.vector_norm linalg.norm norm logsumexp softmax softmax.with_dtype log_softmax
     log_softmax.with_dtype cumsum nn.functional.normalize nn.functional.instance_norm
-    nn.functional.scaled_dot_product_attention
+    nn.functional.scaled_dot_product_attention nn.functional.conv_transpose1d
+    nn.functional.conv_transpose2d nn.functional.interpolate.linear
+    nn.functional.interpolate.bilinear
 """.split()  # noqa: SIM905
 #: Of the largest value: torch rounds some intermediate results that the mode does not.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -77,7 +79,8 @@ def cases(name, dtype, where, **options):
     info = op_infos()[name]
     if not info.supports_dtype(dtype, where):
         pytest.skip("torch does not support this dtype")
-    return info, list(info.sample_inputs(where, dtype, **options))
+    step = 6 if "conv" in name and where == "cuda" else 1  # Each compiles kernels of its own.
+    return info, list(info.sample_inputs(where, dtype, **options))[::step]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

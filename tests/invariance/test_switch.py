@@ -142,7 +142,7 @@ def test_the_torch_back_end_does_not_recurse(device):  # noqa: F811
     [
         ("mm", lambda x: x[0, 0].double() @ x[0, 0].double()),
         ("sum", lambda x: x.double().sum(1)),
-        ("convolution", lambda x: functional.conv2d(x, x[:, :, :3, :3])),
+        ("convolution", lambda x: functional.conv2d(x.double(), x[:, :, :3, :3].double())),
         ("_cdist_forward", lambda x: torch.cdist(x, x)),
         ("cumprod", lambda x: x.cumprod(1)),
     ],

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from pmpp.invariance import install, warning
+from pmpp.ops.convolution import op as convolution
 from pmpp.ops.matmul import op as matmul
 from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
+from pmpp.ops.recurrence import linear_attention
 from pmpp.ops.reduce.formula import tree_sum
+from support import recurrence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -42,16 +45,23 @@ def _anchored(a, b, *, widen):
     return _folded_product(a, b).to(torch.float32 if widen else a.dtype)
 
 
+def exact_convolution(*tensors, **options):
+    return torch.convolution(*(t if t is None else t.double() for t in tensors), **options)
+
+
 @pytest.fixture
 def invariant_device(device, monkeypatch):
     """Like `device`. On the CPU, slow invariant formulas stand in for pmpp's GPU kernels.
 
     That leaves the routes under test: whatever slips past them runs on torch, and changes bits.
     """
-    stand_ins = (
-        [(matmul.OP, _matmul), (padding_invariant_bmm.OP, _anchored)] if device == "cpu" else []
-    )
-    for op, formula in stand_ins:
+    stand_ins = [
+        (matmul.OP, _matmul),
+        (padding_invariant_bmm.OP, _anchored),
+        (convolution.OP, exact_convolution),
+        (linear_attention.OP, recurrence.stepwise),
+    ]
+    for op, formula in stand_ins if device == "cpu" else ():
         monkeypatch.setitem(vars(op), "formula", formula)
     return device
 

@@ -47,14 +47,42 @@ MIXTURES = {
     },
     "mixtral": {**_DECODER, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
+_HYBRID = {**_DECODER, "layer_types": ["linear_attention", "full_attention"]}
+# A CPU computes the last elements of a row of gates otherwise, unless it is of whole vectors.
+_DELTA = {
+    **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    **{"linear_key_head_dim": 24, "linear_value_head_dim": 8},
+}
+_ALL_DENSE = {"mlp_only_layers": [0, 1]}
+#: Decoders with a recurrent layer.
+RECURRENT = {
+    "qwen3_5_text": _HYBRID | _DELTA,
+    "qwen3_next": _HYBRID | _DELTA | _ALL_DENSE,
+    "olmo_hybrid": _HYBRID | _DELTA,
+    "kimi_linear": {
+        **_HYBRID,
+        **{"num_key_value_heads": 4, "linear_num_heads": 32, "linear_head_dim": 8},
+        **{"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64},
+        "mlp_layer_types": ["dense", "dense"],
+    },
+    "nemotron_h": {
+        **_DECODER,
+        **{"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 32, "n_groups": 2},
+        **{"mamba_head_dim": 8, "ssm_state_size": 16, "time_step_min": 0.05},
+    },
+    "falcon_h1": {
+        **_DECODER,
+        **{"mamba_d_ssm": 256, "mamba_n_heads": 32, "mamba_d_head": 8, "mamba_d_state": 16},
+    },
+}
 
 
 def build(name, dtype, device, **changes):
     transformers = pytest.importorskip("transformers")
     tokens = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0} if name != "vit" else {}
-    settings = {**(CONFIGS | MIXTURES)[name], **tokens, **changes}
+    settings = {**(CONFIGS | MIXTURES | RECURRENT)[name], **tokens, **changes}
     config = transformers.AutoConfig.for_model(name, **settings)
-    is_decoder = name in (*DECODERS, *MIXTURES)
+    is_decoder = name in (*DECODERS, *MIXTURES, *RECURRENT)
     auto = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModel
     with torch.device(device):
         model = auto.from_config(config, dtype=dtype).eval()

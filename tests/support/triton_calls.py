@@ -52,6 +52,9 @@ CALLS = {
         "_attention", (1, 4, 1, 32), (1, 2, 2100, 32), (1, 2, 2100, 32), _mask, scale=0.2
     ),
     "padding-invariant bmm": _call("_anchored_bmm", (2, 5, 20), (2, 20, 8)),
+    "convolution, packed": _call("_convolution", (2, 3, 8, 8), (16, 3, 3, 3), (16,), padding=[1]),
+    "causal convolution": _call("_causal_convolution", (2, 32, 5), (32, 4), first=4),
+    "batch norm": _call("_batch_norm", (2, 8, 4), (8,), lambda random: random(8).abs(), eps=0.25),
 }
 
 

@@ -19,6 +19,10 @@ _SHARES = {
     "_combine_rows": (1, 0),
     "_reduce": (2, 0),
     "_anchored_bmm": (0, 1),
+    "_convolution": (0, 2),
+    "_batch_norm": (0, 1),
+    "_causal_convolution": (0, 1),
+    "_linear_attention": (2, 0),
     "_attention": (3, 1),
     "_mask_extents": (1, 0),
 }

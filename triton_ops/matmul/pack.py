@@ -13,7 +13,7 @@ from pmpp.triton_ops.matmul.tiles import (
 
 
 @device_function
-def _round_off(x, BITS: tl.constexpr):
+def round_off(x, BITS: tl.constexpr):
     """Rounds away the low bits of an fp32 value, keeping it finite, infinite, NaN or non-zero."""
     UNIT: tl.constexpr = 1 << BITS
     INFINITY: tl.constexpr = 0x7F800000
@@ -33,7 +33,7 @@ def split_bf16x3(x):
     """x = hi + mid / 2^8 + lo / 2^16. With this scaling, a subnormal's components fit bf16 too."""
     components = ()
     for _ in tl.static_range(3):
-        component = _round_off(x, 16)
+        component = round_off(x, 16)
         bits = (component.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)
         components += (bits.to(tl.bfloat16, bitcast=True),)  # type: ignore[assignment]
         x = tl.where(tl.abs(x) < float("inf"), (x - component) * 256.0, 0.0)
@@ -50,7 +50,7 @@ def pack_kernel(
     index, origin, extent = locate_tile(tl.program_id(0), sizes, ROWS, COLS, INT64)
     x = load_tile(source, source_layout, index, 0, origin, extent, ROWS, COLS)
     if METHOD == "tf32":
-        x = _round_off(x, 13)  # Tensor cores would truncate, which biases the sum.
+        x = round_off(x, 13)  # Tensor cores would truncate, which biases the sum.
     planes = (x,) if x.dtype == target.dtype.element_ty else split_bf16x3(x)
     for plane in tl.static_range(len(planes)):
         store_tile(planes[plane], target, target_layout, index, plane, origin, extent)

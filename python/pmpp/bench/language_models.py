@@ -17,8 +17,9 @@ class Shape(NamedTuple):
     def build(self, machine: Machine, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
 
+        fewest = self.sizes.get("full_attention_interval", 2)
         settings = {
-            "num_hidden_layers": self.layers if machine.size(64) == 64 else 2,
+            "num_hidden_layers": self.layers if machine.size(64) == 64 else fewest,
             "tie_word_embeddings": self.is_tied,
             "eos_token_id": None,
             **{key: machine.size(size) for key, size in self.sizes.items()},
@@ -45,4 +46,13 @@ QWEN_MOE = Shape(
     False,
     _sizes(151936, 2048, 6144, 32, 4, 128)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+)
+QWEN3_5 = Shape(
+    "12 layers of Qwen3.5-4B",
+    "qwen3_5_text",
+    12,
+    True,
+    _sizes(248320, 2560, 9216, 16, 4, 256)
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": 4}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
 )

@@ -38,8 +38,6 @@ _EXACT = {
 #: So do these, but a number or a wider operand of theirs has yet to be rounded.
 _EXACT_IF_ROUNDED = {aten.full, aten.scalar_tensor, aten.constant_pad_nd, aten.copy, aten.where}
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
-#: Eagerly this is cuDNN's, which the compiler has already replaced.
-_BATCH_NORM = aten._native_batch_norm_legit_no_training
 
 
 def _add(a: Value, b: Value, alpha: Value) -> Value:
@@ -125,9 +123,7 @@ def keeps_whole(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         )
     if op is aten._to_copy.default:  # Inductor would join this cast with the next.
         return bool(tensors) and kwargs.get("dtype") in HALVES and _only_casts(args[0], kwargs)
-    if op.overloadpacket is _BATCH_NORM and tensors:
-        _warn("batch_norm")
-    is_left = op.overloadpacket in (*_EXACT, *_EXACT_IF_ROUNDED, _BATCH_NORM) or _is_random(op)
+    is_left = op.overloadpacket in (*_EXACT, *_EXACT_IF_ROUNDED) or _is_random(op)
     return not is_left and any(map(_is_float_on_gpu, tensors))
 
 

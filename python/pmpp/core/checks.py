@@ -1,8 +1,10 @@
 """Checks that several ops share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
+
+from pmpp.core.sizes import agree
 
 
 def common_device(name: str, **tensors: torch.Tensor | None) -> torch.device:
@@ -33,4 +35,11 @@ def require_dtype(
         raise TypeError(
             f"pmpp.{name}: {argument} has dtype {dtype}; "
             f"the supported dtypes are {', '.join(map(str, supported))}"
+        )
+
+
+def require_shape(name: str, argument: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    if tensor.dim() != len(shape) or not all(map(agree, tensor.shape, shape)):
+        raise ValueError(
+            f"pmpp.{name}: {argument} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}"
         )

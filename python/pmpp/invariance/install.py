@@ -18,6 +18,7 @@ from pmpp.invariance import (  # noqa: F401
     dispatch,
     folding,
     grouped,
+    images,
     native,
     norm_layers,
     products,
@@ -47,6 +48,9 @@ def install(undo: contextlib.ExitStack) -> None:
     mha = torch.backends.mha
     undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
     mha.set_fastpath_enabled(False)
+    # A convolution's gradients are cuDNN's, and some of its algorithms add with atomics.
+    undo.callback(overrides.set_cudnn_deterministic, torch.backends.cudnn.deterministic)
+    overrides.set_cudnn_deterministic(True)
     checkpoint.install(undo)
     compiler.guard_graphs()
 

@@ -39,12 +39,3 @@ def instance_norm(
     result = (wide - mean) * (variance + eps).rsqrt()
     result = result if weight is None else result * weight.view(shape).float()
     return (result if bias is None else result + bias.view(shape).float()).to(x.dtype)
-
-
-@route(aten.batch_norm.default, level=Level.COMPOSITE)
-def batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *others: Any
-) -> Any:
-    if training:
-        raise Uncovered("in training it mixes the rows of the batch")
-    return NotImplemented

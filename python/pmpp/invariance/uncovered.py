@@ -42,4 +42,4 @@ def _other(*args: Any, **kwargs: Any) -> Any:
 )
 def _attention(*args: Any, **kwargs: Any) -> Any:
     """Reached from TorchScript, `vmap` and graphs that were traced with the mode off."""
-    raise Uncovered("it was called directly, not through scaled_dot_product_attention")
+    raise Uncovered("pmpp's scaled_dot_product_attention did not take the call")

@@ -45,7 +45,7 @@ def signature(args: _Tensors, kwargs: Mapping[str, Any], out: torch.Tensor | Non
         else:
             key.append((name, repr(value)))
     if fp32:
-        key.append(devices.fp32_precision())
+        key.append((devices.fp32_precision(), devices.convolution_precision()))
     return tuple(key)
 
 

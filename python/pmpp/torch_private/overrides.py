@@ -15,6 +15,9 @@ from pmpp.torch_private.tracers import TracingMode
 #: The format that torch's convolutions and norm layers infer from a tensor's strides.
 memory_format_of = suggest_memory_format
 
+#: Assigning to `torch.backends.cudnn.deterministic` raises once a program has frozen the flags.
+set_cudnn_deterministic = torch._C._set_cudnn_deterministic
+
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, *STAND_INS)
 
 

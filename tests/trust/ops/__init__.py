@@ -4,6 +4,7 @@ from trust.ops import (
     attention,
     grayscale,
     grouped,
+    layers,
     matmul,
     padding_invariant_bmm,
     reduce,
@@ -12,4 +13,4 @@ from trust.ops import (
 )
 
 TRIALS = vadd.TRIALS | grayscale.TRIALS | matmul.TRIALS | grouped.TRIALS | reduce.TRIALS
-TRIALS |= padding_invariant_bmm.TRIALS | attention.TRIALS | routing.TRIALS
+TRIALS |= padding_invariant_bmm.TRIALS | attention.TRIALS | routing.TRIALS | layers.TRIALS

@@ -10,6 +10,7 @@ from pmpp.bench.groups import (
     grayscale,
     host,
     invariance,
+    layers,
     matmul,
     products,
     submissions,
@@ -19,6 +20,6 @@ from pmpp.bench.groups import (
 
 _MODULES = (
     *(compiled_models, invariance, compiled_ops, products, experts, converted, attention),
-    *(vadd, grayscale, sweeps, matmul, host, cpu, submissions),
+    *(layers, vadd, grayscale, sweeps, matmul, host, cpu, submissions),
 )
 GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)

@@ -9,7 +9,7 @@ import torch
 
 import pmpp
 from pmpp.bench.case import Case, Measurement, compare_norm
-from pmpp.bench.language_models import LLAMA, QWEN, Shape
+from pmpp.bench.language_models import LLAMA, QWEN
 from pmpp.bench.machine import Machine
 from pmpp.bench.targets import Group, Memory, Speed
 
@@ -24,7 +24,8 @@ Work = Callable[[], torch.Tensor]
 @dataclass(frozen=True)
 class ModeCase(Case):
     name: str
-    shape: Shape
+    #: A `Shape`, or anything else that builds a model.
+    shape: Any
     batch: int
     work: Callable[[Machine, Any, int], Work]
     packages = ("transformers",)
@@ -53,9 +54,9 @@ def left_padding(machine: Machine, batch: int, length: int) -> torch.Tensor:
     return torch.arange(length, device=machine.device) >= starts[:, None]
 
 
-def _generate(machine: Machine, model: Any, batch: int) -> Work:
+def generate(machine: Machine, model: Any, batch: int) -> Work:
     length = machine.size(PROMPT)
-    generate = partial(
+    run = partial(
         model.generate,
         random_tokens(machine, model, batch, length),
         attention_mask=left_padding(machine, batch, length).long(),
@@ -64,7 +65,7 @@ def _generate(machine: Machine, model: Any, batch: int) -> Work:
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return lambda: generate().logits[0]
+    return lambda: run().logits[0]
 
 
 def prefill(machine: Machine, model: Any, batch: int) -> Work:
@@ -91,7 +92,7 @@ GROUPS = [
     Group(
         "invariance-generate",
         f"Eager generate in the mode: {NEW_TOKENS} tokens after up to {PROMPT}, padded, bf16",
-        [ModeCase(f"{s.name}, generate, batch {n}", s, n, _generate) for s, n in _SERVED],
+        [ModeCase(f"{s.name}, generate, batch {n}", s, n, generate) for s, n in _SERVED],
         [Speed("minimum", 1.0, "eager"), _MEMORY],
     ),
     Group(

@@ -5,7 +5,7 @@ Importing this does not import that library. Each part waits until the program d
 
 import sys
 
-from pmpp.integrations.transformers import attention, hub_layers, invariant_experts, mlp
+from pmpp.integrations.transformers import attention, hub_layers, invariant_experts, mlp, recurrent
 from pmpp.invariance.state import add_installer
 from pmpp.nn.conversion import FUSERS
 from pmpp.registration.after_import import after_import
@@ -24,4 +24,5 @@ FUSERS.append(mlp)
 sys.modules["pmpp.nn.fusing"], sys.modules["pmpp.nn.fusing.mlp"] = sys.modules[__name__], mlp
 after_import(invariant_experts.MODULE, _add_experts)
 after_import(attention.MODULE, lambda: add_installer(attention.install))
+after_import(recurrent.MODULE, lambda: add_installer(recurrent.install))
 after_import("kernels", lambda: add_installer(hub_layers.install))

@@ -1,0 +1,1 @@
+"""The private op behind batch norm with running statistics, in the invariance mode."""

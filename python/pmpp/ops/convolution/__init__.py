@@ -1,0 +1,1 @@
+"""The private op behind the invariance mode's convolutions."""

@@ -1,0 +1,1 @@
+"""The private ops behind recurrent layers in the invariance mode."""
