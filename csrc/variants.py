@@ -147,6 +147,34 @@ FAMILIES = {
         per_unit=3,
         architectures=(90,),
     ),
+    # By the gradients that it gives, the dtype, the most columns in a head, and whether it takes a
+    # mask and a soft cap.
+    "attention_backward": Family(
+        "attention/backward/kernel.cuh",
+        "attention::backward",
+        {
+            f"attention_of_{side}_{dtype}_{width}" + "_general" * general: (
+                f"prepare<Shape<{_TYPES[dtype]}, {width}, {side == 'keys':d}, {general}>>"
+            )
+            for side in ("keys", "queries")
+            for width in (64, 128, 256)
+            for general in (0, 1)
+            for dtype in _SIXTEEN_BIT
+        },
+        architectures=(90,),
+    ),
+    "attention_records": Family(
+        "attention/backward/records.cuh",
+        "attention::backward",
+        {f"attention_records_{x}": f"prepare_records<{_TYPES[x]}>" for x in _SIXTEEN_BIT},
+        architectures=(90,),
+    ),
+    "attention_reduce": Family(
+        "attention/backward/reduce.cuh",
+        "attention::backward",
+        {f"attention_reduce_{x}": f"prepare_reduce<{_TYPES[x]}>" for x in _SIXTEEN_BIT},
+        architectures=(90,),
+    ),
     "attention_scan": Family(
         "attention/scan.cuh",
         "attention",

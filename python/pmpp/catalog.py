@@ -4,7 +4,7 @@ from typing import Any
 
 from pmpp.core.op import Op
 from pmpp.core.triton import Kernel
-from pmpp.ops.attention import extents
+from pmpp.ops.attention import backward, extents
 from pmpp.ops.attention import op as attention
 from pmpp.ops.batch_norm import op as batch_norm
 from pmpp.ops.convolution import op as convolution
@@ -37,6 +37,8 @@ ALL = (
     reduce.OP,
     attention.OP,
     extents.OP,
+    backward.OP,
+    backward.MASK_OP,
     padding_invariant_bmm.OP,
     convolution.OP,
     batch_norm.OP,

@@ -1,55 +1,22 @@
 """Attention's derivatives in the mode are right wherever torch's own are, and in more places."""
 
-import contextlib
-import itertools
 import math
 import random
 
 import pytest
 import torch
-from support.invariance import DEVICE, device, pmpp_calls  # noqa: F401
+from support.invariance import DEVICE, device  # noqa: F401
 from support.tiny_models import build
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import pmpp
-from pmpp.ops.attention import backward
-from pmpp.torch_private import attention as kernels
 
-pytestmark = pytest.mark.filterwarnings("error:pmpp.batch_invariant")
+pytestmark = [
+    pytest.mark.filterwarnings("error:pmpp.batch_invariant"),
+    pytest.mark.usefixtures("device"),
+]
 BF16 = torch.bfloat16
-NO_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-CHOICES = {"default": None, "no cudnn": NO_CUDNN, "math": [SDPBackend.MATH]}
-
-
-def _efficient_stand_in(x, grad, saved, wants_bias):
-    """What a fused kernel computes: it rebuilds the weights from the log-sum-exp."""
-    assert x.bias is None or x.bias.dtype == x.q.dtype == grad.dtype
-    q, k, v, grad = (each.float() for each in (x.q, x.k, x.v, grad))
-    scores = q @ k.mT * x.scale + (0 if x.bias is None else x.bias)
-    if x.is_causal:
-        scores = scores.where(torch.ones(scores.shape[2:], dtype=torch.bool).tril(), -math.inf)
-    out, lse = saved or (scores.softmax(-1) @ v, scores.logsumexp(-1))
-    weights = (scores - lse[..., None]).exp()
-    of_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))
-    found = of_scores @ k * x.scale, of_scores.mT @ q * x.scale, weights.mT @ grad, of_scores
-    return tuple(each.to(x.q.dtype) for each in found)
-
-
-@pytest.fixture(autouse=True)
-def fused_kernels(device, monkeypatch):  # noqa: F811
-    """Without a GPU, a stand-in takes the place of torch's memory-efficient kernel."""
-    if device == "cpu":
-        allowed = torch.backends.cuda.mem_efficient_sdp_enabled
-        monkeypatch.setattr(backward, "choose_kernel", lambda *_: "efficient" * allowed() or None)
-        monkeypatch.setattr(kernels, "efficient", _efficient_stand_in)
-
-
-@pytest.fixture(params=CHOICES)
-def chosen(request):
-    """Makes the context for a forward call."""
-    allowed = CHOICES[request.param]
-    return lambda: sdpa_kernel(allowed) if allowed else contextlib.nullcontext()
 
 
 def _random(*shape, dtype=BF16):
@@ -61,11 +28,11 @@ def _assert_close(found, expected, tolerance=0.01):
         assert (ours.double() - exact).norm() <= tolerance * exact.norm() + 1e-4
 
 
-def _check(tensors, chosen=contextlib.nullcontext, grad=None, count=3, tolerance=0.01, **options):
+def _check(tensors, grad=None, count=3, tolerance=0.01, **options):
     """The gradients of the first `count` tensors, against fp64's. Backward follows the block."""
     ours = [x.detach().requires_grad_(at < count) for at, x in enumerate(tensors)]
     exact = [x if x.dtype == torch.bool else x.double() for x in ours]
-    with pmpp.batch_invariant(), chosen():
+    with pmpp.batch_invariant():
         result = attention(*ours, **options)
     grad = torch.randn_like(result) if grad is None else grad
     with sdpa_kernel(SDPBackend.MATH):
@@ -80,32 +47,32 @@ def _left_padded(length, pads):
 
 
 @pytest.mark.parametrize("count", [3, 4])
-def test_an_fp32_mask_is_not_rounded(chosen, count):
+def test_an_fp32_mask_is_not_rounded(count):
     length = 1024 if DEVICE == "cuda" else 400
     bias = 0.84 * torch.arange(length, device=DEVICE).float()
     mask = bias.where(_left_padded(length, 0), -math.inf)
-    _check([*_random(3, 1, 4, length, 64), mask], chosen, count=count)
+    _check([*_random(3, 1, 4, length, 64), mask], count=count)
 
 
 @pytest.mark.parametrize("hidden", [None, -math.inf], ids=["boolean", "additive"])
 @pytest.mark.parametrize("shape", [(4, 64, 64), (1, 4, 64, 64), (2, 2, 77, 32)], ids=str)
-def test_padded_queries_that_see_nothing(chosen, shape, hidden):
+def test_padded_queries_that_see_nothing(shape, hidden):
     mask = _left_padded(shape[-2], 9)
     mask = mask if hidden is None else _random(*mask.shape).where(mask, hidden)
-    _check([*_random(3, *shape), mask], chosen)
+    _check([*_random(3, *shape), mask])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16, torch.float32], ids=str)
 @pytest.mark.parametrize("penalty", [-1e4, -1e9, "lowest"])
-def test_padded_queries_with_a_finite_penalty_on_every_key(chosen, dtype, penalty):
+def test_padded_queries_with_a_finite_penalty_on_every_key(dtype, penalty):
     """The gradient of `v` must follow the weights that the forward has used, in those rows too."""
     lowest = torch.finfo(dtype).min
     mask = torch.zeros(64, 64, device=DEVICE, dtype=dtype)
     mask[~_left_padded(64, 9)] = lowest if penalty == "lowest" else max(penalty, lowest)
     q, k, v, grad = _random(4, 2, 2, 64, 64, dtype=dtype)
-    _check([q, k, v, mask], chosen, grad * _left_padded(64, 9).any(-1, keepdim=True))
+    _check([q, k, v, mask], grad * _left_padded(64, 9).any(-1, keepdim=True))
     if DEVICE == "cuda" or abs(mask.min()) != 1e9:  # The CPU's formula sums in fp64.
-        with pmpp.batch_invariant(), chosen():
+        with pmpp.batch_invariant():
             result = attention(*(x.requires_grad_() for x in (q, k, v)), mask)
             identity = torch.eye(64, device=DEVICE, dtype=dtype).expand_as(v)
             weights = attention(q, k, identity, mask).detach()
@@ -115,7 +82,7 @@ def test_padded_queries_with_a_finite_penalty_on_every_key(chosen, dtype, penalt
             _assert_close([of_v], [weights.double().mT @ grad.double()], 0.02)
 
 
-def test_output_gradients_of_several_strides_in_turn(chosen):
+def test_output_gradients_of_several_strides_in_turn():
     q, k, v = _random(2, 128, 10, 64).transpose(1, 2).split([8, 1, 1], 1)
     options = {"is_causal": True, "enable_gqa": True}
     grads = [
@@ -127,7 +94,7 @@ def test_output_gradients_of_several_strides_in_turn(chosen):
     # Torch's own call comes first, so that any plan which it leaves behind is for other strides.
     attention(q.detach().requires_grad_(), k, v, **options).backward(grads[0])
     for grad in grads:
-        _check([q, k, v], chosen, grad, **options)
+        _check([q, k, v], grad, **options)
 
 
 @pytest.mark.parametrize("shape", [(70_000, 4, 8), (70_000, 1, 4, 8)], ids=str)
@@ -136,7 +103,7 @@ def test_a_batch_beyond_the_grid_limit(shape):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_calls(chosen, seed):
+def test_random_calls(seed):
     rng = random.Random(seed)
     dtype = rng.choice([BF16, BF16, torch.float16, torch.float32])
     batch, heads, group = rng.choice([1, 3]), rng.choice([1, 2]), rng.choice([1, 4])
@@ -159,18 +126,7 @@ def test_random_calls(chosen, seed):
     count = rng.choice([3, 4]) if kind not in (None, torch.bool) else 3
     is_causal = kind is None and queries > 1 and rng.random() < 0.6
     # Among two or three keys, the rounding of a bf16 result weighs more on the gradients.
-    _check(tensors, chosen, count=count, tolerance=0.02, is_causal=is_causal, enable_gqa=True)
-
-
-def test_the_kernel_is_chosen_at_the_forward_call():
-    x = _random(1, 2, 16, 16).requires_grad_()
-    for forward, backward_ in itertools.permutations([NO_CUDNN, [SDPBackend.MATH]]):
-        with pmpp.batch_invariant(), sdpa_kernel(forward):
-            total = attention(x, x, x).sum()
-        with sdpa_kernel(backward_):
-            assert ("pmpp::_attention_backward" in pmpp_calls(total.backward)) is (
-                forward is NO_CUDNN
-            )
+    _check(tensors, count=count, tolerance=0.02, is_causal=is_causal, enable_gqa=True)
 
 
 def _penalty(function, *tensors):
@@ -202,7 +158,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_every_kind_of_differentiation(chosen, way):
+def test_every_kind_of_differentiation(way):
     def function(q, k, v, mask):
         return attention(q, k, v, mask, enable_gqa=True)
 
@@ -210,7 +166,7 @@ def test_every_kind_of_differentiation(chosen, way):
     tensors = [_random(*shape, dtype=torch.float32) for shape in shapes]
     with sdpa_kernel(SDPBackend.MATH):
         expected = WAYS[way](function, *(x.double() for x in tensors))
-    with pmpp.batch_invariant(), chosen():
+    with pmpp.batch_invariant(), sdpa_kernel(SDPBackend.MATH):
         found = WAYS[way](function, *tensors)
     _assert_close(found, expected, 1e-4)
 
@@ -229,14 +185,13 @@ def test_compiled(dynamic):
     _assert_close(found, [x.double() for x in expected], 0.02)
 
 
-def test_a_left_padded_llama(chosen):
+def test_a_left_padded_llama():
     model = build("llama", BF16, DEVICE).train()
     tokens = torch.randint(model.config.vocab_size, (3, 64), device=DEVICE)
     mask = torch.arange(64, device=DEVICE) >= torch.tensor([[0], [9], [40]], device=DEVICE)
 
     def gradients(model):
-        with chosen():
-            logits = model(tokens, attention_mask=mask.long()).logits
+        logits = model(tokens, attention_mask=mask.long()).logits
         return torch.autograd.grad(logits[mask].float().square().mean(), [*model.parameters()])
 
     with pmpp.batch_invariant():

@@ -29,6 +29,8 @@ STACK = 32
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
     r"reduce_rowsI": 784,
+    # The scores and two gradients leave few registers for the addresses of a mask's tile.
+    r"attention_backward_kernel.*Li128ELb1ELb1E": 64,
 }
 
 

@@ -18,6 +18,8 @@ def check(case, device, guarded=True):
     """Runs `case`, and judges its result and the memory around it."""
     trial = TRIALS[case.op]
     memory = calls.memory_for(case, trial.values, guarded)
+    if trial.derive:
+        trial.derive(case, *memory.originals())
     result = calls.run(case, memory, device)
     # vadd promises torch's bits on the same GPU, and a large oracle is quicker there.
     is_large = guarded and memory.bytes > 1 << 19

@@ -24,6 +24,8 @@ _SHARES = {
     "_causal_convolution": (0, 1),
     "_linear_attention": (2, 0),
     "_attention": (3, 1),
+    "_attention_backward": (2, 1),
+    "_attention_mask_gradient": (0, 1),
     "_mask_extents": (1, 0),
 }
 #: The op and back end of each run of `FAMILY` numbers.

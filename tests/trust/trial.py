@@ -16,6 +16,8 @@ class Trial(NamedTuple):
     values: Callable
     #: `promises(case, memory, result, device)` checks bits, where `judge` allows some error.
     promises: Callable | None = None
+    #: `derive(case, *inputs)` overwrites the inputs that must follow from the others.
+    derive: Callable | None = None
 
 
 def with_specials(case, values, share):

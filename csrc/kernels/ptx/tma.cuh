@@ -56,6 +56,16 @@ __device__ __forceinline__ void tma_multicast(uint32_t to, const CUtensorMap& ma
                : "memory");
 }
 
+// A plain copy, with no tensor map. The size and both addresses are multiples of 16.
+__device__ __forceinline__ void tma_load_bytes(uint32_t to, const void* from, int bytes,
+                                               uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Clips to the tensor's edge in whole 16-byte units.
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, TmaCoord at, uint32_t from) {
   asm volatile(

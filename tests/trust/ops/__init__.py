@@ -2,6 +2,7 @@
 
 from trust.ops import (
     attention,
+    attention_backward,
     grayscale,
     grouped,
     layers,
@@ -14,3 +15,4 @@ from trust.ops import (
 
 TRIALS = vadd.TRIALS | grayscale.TRIALS | matmul.TRIALS | grouped.TRIALS | reduce.TRIALS
 TRIALS |= padding_invariant_bmm.TRIALS | attention.TRIALS | routing.TRIALS | layers.TRIALS
+TRIALS |= attention_backward.TRIALS

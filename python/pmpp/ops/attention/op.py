@@ -91,7 +91,7 @@ def check(
         )
     shape = (*rows, v.shape[3])
     return (
-        Result(shape, _strides(q, k, shape), torch.float32 if widen else q.dtype, device),
+        Result(shape, strides_like(q, k, shape), torch.float32 if widen else q.dtype, device),
         Result(rows, contiguous_strides(rows), torch.float32, device),
     )
 
@@ -174,7 +174,7 @@ def _are_extents(
     return agree(mask.shape[-1], k.shape[2]) and agree(extents.shape[0], words)
 
 
-def _strides(q: torch.Tensor, k: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+def strides_like(q: torch.Tensor, k: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     """As torch lays it out: like `q` in 16 bits, and otherwise as its kernel for fp32 does."""
     if q.dtype == torch.float32:
         order = [0, 2, 1] if holds(q.shape[1] == k.shape[1]) else [0, 1, 2]
