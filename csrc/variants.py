@@ -139,12 +139,15 @@ FAMILIES = {
         "attention/kernel.cuh",
         "attention",
         {
-            f"attention_{kind}{dtype}_{width}": f"prepare<Shape<{_TYPES[dtype]}, {width}, {flag}>>"
-            for kind, flag in (("", "false"), ("decode_", "true"))
-            for width in (64, 128, 256)
+            f"attention_{'decode_' * decode}{'biased_' * biased}{dtype}_{width}": (
+                f"prepare<Shape<{_TYPES[dtype]}, {width}, {decode}, {biased}>>"
+            )
+            for decode in (0, 1)
+            for biased in (0, 1)
+            for width in ((64, 128, 256) if decode else (64, 128, 256, 512))
             for dtype in _SIXTEEN_BIT
         },
-        per_unit=3,
+        per_unit=4,
         architectures=(90,),
     ),
     # By the gradients that it gives, the dtype, the most columns in a head, and whether it takes a

@@ -120,7 +120,7 @@ Tensor matmul(Arguments arguments) {
   return is_batched ? at::compositeimplicitautograd::matmul(a, b) : Tensor();
 }
 
-bool is_head(int64_t size) { return 0 < size && size <= 256 && size % 8 == 0; }
+bool is_head(int64_t size) { return 0 < size && size <= 512 && size % 8 == 0; }
 
 bool is_mask_for(const Tensor& mask, const Tensor& q, const Tensor& k) {
   return mask.device() == q.device() &&

@@ -109,7 +109,7 @@ def test_strides_are_torchs(order, dtype):
     [
         (8, torch.float32, {"dropout_p": 0.5}, "it has dropout"),
         (8, torch.float64, {}, "its dtype is torch.float64"),
-        (264, torch.float32, {}, "its heads have more than 256 columns"),
+        (520, torch.float32, {}, "its heads have more than 512 columns"),
     ],
 )
 def test_what_is_not_covered_warns(size, dtype, options, reason):

@@ -48,15 +48,27 @@ def additive(mask, dtype, penalty=-math.inf):
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill(~mask, penalty)
 
 
-def oracle(q, k, v, mask=None, *, is_causal=False, scale=None):
+def band(queries, keys, device, left=-1, right=-1, lower_right=False):
+    """The boolean mask of a window around the diagonal. A side of -1 has no bound."""
+    first = keys - queries if lower_right else 0
+    mask = causal(queries, keys, device, keys + queries if right < 0 else first + right)
+    return mask if left < 0 else mask.triu(first - left)
+
+
+def oracle(q, k, v, mask=None, *, is_causal=False, scale=None, softcap=0.0, sinks=None):
     """Attention and its log-sum-exp in fp64. Both are zero for a row that sees no key."""
     group = q.shape[1] // k.shape[1]
     scores = torch.einsum("bhgle,bhse->bhgls", q.double().unflatten(1, (-1, group)), k.double())
     scores = scores.flatten(1, 2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
     if mask is not None:
         scores = scores + (additive(mask, scores.dtype) if mask.dtype == torch.bool else mask)
     if is_causal:
         scores = scores + additive(causal(*scores.shape[2:], q.device), scores.dtype)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double().view(-1, 1, 1).expand(*q.shape[:3], 1)], 3)
+        v = torch.nn.functional.pad(v, (0, 0, 0, 1))
     peak = scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
     weights = (scores - peak).exp()
     total = weights.sum(-1, keepdim=True)

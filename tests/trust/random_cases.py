@@ -26,7 +26,7 @@ _SHARES = {
     "_attention": (3, 1),
     "_attention_backward": (2, 1),
     "_attention_mask_gradient": (0, 1),
-    "_mask_extents": (1, 0),
+    "_mask_extents": (1, 1),
 }
 #: The op and back end of each run of `FAMILY` numbers.
 TURNS = [

@@ -36,6 +36,23 @@ def row_sums(p):
 
 
 @device_function
+def cap(scores, scale, softcap):
+    """`softcap` times the tanh of the scaled scores over it. Both factors are in base 2."""
+    power = tl.exp2(scores * (2 / LN_2 * scale / softcap))
+    return (1 - 2 / (power + 1)) * softcap
+
+
+@device_function
+def screen(values, scores, row_sum):
+    """Clears the values that are not finite, and makes NaN the sums of the rows that see them."""
+    is_finite = tl.abs(values.to(tl.float32)) < float("inf")
+    is_bad = tl.min(is_finite.to(tl.int32), 1) == 0
+    sees_bad = tl.max(((scores > float("-inf")) & is_bad[None, :]).to(tl.int32), 1) != 0
+    cleared = tl.where(is_finite, values, tl.zeros_like(values))
+    return cleared, tl.where(sees_bad, float("nan"), row_sum)
+
+
+@device_function
 def combine(acc, row_max, row_sum, other_acc, other_max, other_sum):
     """The state after one more chunk. An empty state on either side changes nothing."""
     new_max = tl.maximum(row_max, other_max)
@@ -48,4 +65,5 @@ def combine(acc, row_max, row_sum, other_acc, other_max, other_sum):
 def finish(acc, row_max, row_sum):
     """A state's result and its natural log-sum-exp. Both are zero for a row that saw no key."""
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-    return acc * (1.0 / row_sum)[:, None], (safe_max(row_max) + tl.log2(row_sum)) * LN_2
+    # Adding zero turns -0 into +0, as `combine` does, so an empty chunk changes no bit.
+    return acc * (1.0 / row_sum)[:, None] + 0.0, (safe_max(row_max) + tl.log2(row_sum)) * LN_2

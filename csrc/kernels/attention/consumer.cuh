@@ -8,15 +8,14 @@
 #include "../ptx/pdl.cuh"
 #include "../ptx/wgmma.cuh"
 #include "epilogue.cuh"
-#include "tile_scheduler.cuh"
 
 namespace pmpp::attention {
 
 template <typename Shape>
 class Consumer {
   using Element = typename Shape::Element;
-  static constexpr int kHeadDim = Shape::kHeadDim, kBlockN = Shape::kBlockN,
-                       kRows = Shape::kThreadRows;
+  static constexpr int kHeadDim = Shape::kHeadDim, kValueDim = Shape::kValueDim,
+                       kBlockN = Shape::kBlockN, kRows = Shape::kThreadRows;
   // The K extent of one wgmma, in elements and in bytes.
   static constexpr int kMmaK = 16, kMmaKBytes = kMmaK * sizeof(Element),
                        kPanelSteps = kPanel / kMmaK;
@@ -30,8 +29,9 @@ class Consumer {
   __device__ __forceinline__ void run() {
     if (index_ == 1) pass_turn();
     ptx::pdl_wait();
-    for (int wave = 0; work_index(wave) < params_.work_count; ++wave) {
+    for (int wave = 0;; ++wave) {
       const Work& work = wait_work(wave);
+      if (work.batch < 0) break;
       Epilogue<Shape> epilogue(params_, index_);
       SoftmaxState state[2];
       if (work.begin < work.end) {
@@ -75,7 +75,7 @@ class Consumer {
       ptx::wgmma_wait<1>();
       finish_qk(work, range, stage, start);
       const SoftmaxState before[2] = {state[0], state[1]};
-      continues = start <= range.origin || ((start - range.origin) & params_.chunk_mask);
+      continues = start <= range.origin || ((start - range.origin) & (params_.chunk.divisor - 1));
       if (!continues) state[0] = state[1] = {};
       online_softmax(acc_s_, params_.scale_log2, state, rescale);
       // A row_sum is never negative, so this changes nothing. It makes the next wait depend on the
@@ -94,13 +94,8 @@ class Consumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = Row(params_, work, index_, first_row() + 8 * half).query;
-      low_[half] = 0;
-      high_[half] = params_.is_causal ? min(params_.keys, query + 1) : params_.keys;
-      if (params_.mask.type != MaskType::kNone) {
-        const Extents& extents = params_.extents;
-        const Extent extent = extent_of(extents, matrix_of(extents, work.batch, work.head), query);
-        low_[half] = extent.low, high_[half] = extent.high;
-      }
+      const Interval keys = keys_of(params_, work, query);
+      low_[half] = keys.low, high_[half] = keys.high;
     }
   }
 
@@ -151,7 +146,7 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  // Once S has arrived: releases K, and Q if it is no longer needed, and masks S.
+  // Once S has arrived: releases K, and Q if it is no longer needed, and caps and masks S.
   __device__ __forceinline__ void finish_qk(const Work& work, const KeyRange& range, int stage,
                                             int start) {
     ptx::pin(acc_s_);
@@ -159,11 +154,26 @@ class Consumer {
     if (Shape::kQueriesInRegisters ? start == range.begin : start + kBlockN >= range.end) {
       release(q_.empty());
     }
+    if (Shape::kBiased && params_.softcap != 0.f) apply_softcap<kRows>(acc_s_, params_);
     if (start >= range.unmasked_low && start + kBlockN <= range.unmasked_high) return;
-    if (work.is_interval) return mask_outside(acc_s_, start, low_, high_);
-    const int query[] = {Row(params_, work, index_, first_row()).query,
-                         Row(params_, work, index_, first_row() + 8).query};
-    apply_mask<Element>(acc_s_, params_, work.batch, work.head, query, start, low_, high_);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      uint32_t inside = visible<kBlockN>(start, low_[row], high_[row]);
+      if (__builtin_expect(!work.is_interval, false)) read_mask(work, row, start, inside);
+      hide_others(acc_s_, row, inside);
+    }
+  }
+
+  __device__ __forceinline__ void read_mask(const Work& work, int row, int start,
+                                            uint32_t& inside) {
+    const int query = Row(params_, work, index_, first_row() + 8 * row).query;
+    if (!Shape::kBiased || params_.mask.type == MaskType::kBool) {
+      inside = MaskRow<uint8_t>(params_, work, query, start).shown<kBlockN>(inside);
+    } else if (params_.mask.type == MaskType::kElement) {
+      MaskRow<Element>(params_, work, query, start).add(acc_s_, row, inside);
+    } else {
+      MaskRow<float>(params_, work, query, start).add(acc_s_, row, inside);
+    }
   }
 
   __device__ __forceinline__ void convert_p() {
@@ -179,7 +189,7 @@ class Consumer {
                                            bool continues) {
     if (continues) {
 #pragma unroll
-      for (int i = 0; i < kHeadDim / 2; ++i) {
+      for (int i = 0; i < kValueDim / 2; ++i) {
         if (i / 2 % 2 < kRows) acc_o_[i] = __fmul_rn(acc_o_[i], rescale[i / 2 % 2]);
       }
     }
@@ -191,7 +201,7 @@ class Consumer {
 #pragma unroll
     for (int step = 0; step < kBlockN / kMmaK; ++step) {
 #pragma unroll
-      for (int column = 0; column < kHeadDim; column += kMmaN) {
+      for (int column = 0; column < kValueDim; column += kMmaN) {
         const int row = column / kPanel * kBlockN + step * kMmaK;
         ptx::wgmma<Element, true>(
             reinterpret_cast<float (&)[kMmaN / 2]>(acc_o_[column / 2]), p_fragments_[step],
@@ -221,7 +231,7 @@ class Consumer {
   int low_[2], high_[2];
   uint32_t q_fragments_[Shape::kQueriesInRegisters ? kHeadDim / kMmaK : 1][4],
       p_fragments_[kBlockN / kMmaK][4];
-  float acc_s_[kBlockN / 2], acc_o_[kHeadDim / 2];
+  float acc_s_[kBlockN / 2], acc_o_[kValueDim / 2];
 };
 
 }  // namespace pmpp::attention

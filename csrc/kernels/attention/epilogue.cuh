@@ -18,8 +18,8 @@ struct Row {
     uint32_t index = row;
     head = work.head + params.packed_heads.take(index);
     query = work.query + consumer * params.consumer_queries + index;
-    is_valid = index < params.consumer_queries && query < params.output.queries;
-    query = min(query, params.output.queries - 1);
+    is_valid = index < params.consumer_queries && query < work.query_end;
+    query = min(query, work.query_end - 1);
   }
 
   __device__ __forceinline__ int64_t flat_index(const Output& output, int batch) const {
@@ -39,9 +39,9 @@ __device__ __forceinline__ int first_row() {
 template <typename Shape>
 class Epilogue {
   using Element = typename Shape::Element;
-  static constexpr int kCount = Shape::kHeadDim / 2;
+  static constexpr int kCount = Shape::kValueDim / 2;
   // Columns of O that are rounded and stored at a time. More would not fit in registers.
-  static constexpr int kStagedColumns = Shape::kHeadDim < 128 ? Shape::kHeadDim : 128;
+  static constexpr int kStagedColumns = Shape::kValueDim < 128 ? Shape::kValueDim : 128;
   // A chunk that is sent within a cluster has, for each lane, its pairs of accumulators and then
   // its softmax state. It lands on the saved accumulators, which a CTA with one chunk does not use.
   static constexpr int kSentPairs = kCount / 4 + 1, kPairBytes = kWarp * sizeof(float2);
@@ -63,36 +63,48 @@ class Epilogue {
   // Adds the last chunk, and stores the rows.
   __device__ __forceinline__ void finish(const Work& work, float (&acc)[kCount],
                                          SoftmaxState (&chunk)[2]) {
-    if constexpr (Shape::kDecode) {
-      if (sm90::warp_index() % 4 != 0) return;
-      if (params_.cluster.divisor > 1) {
-        if (work.chunk != 0) return send_chunk(work.chunk, acc, quad_reduce(chunk[0]));
-        receive_chunks(acc, chunk[0]);
-      }
-    }
+    if (Shape::kDecode && sm90::warp_index() % 4 != 0) return;
     const Output& output = params_.output;
     const Row rows[] = {{params_, work, consumer_, first_row()},
                         {params_, work, consumer_, first_row() + 8}};
+#pragma unroll
+    for (int half = 0; half < Shape::kThreadRows; ++half) {
+      const uint32_t index = rows[half].query - work.query;
+      if (work.poisoned[index / 32] >> index % 32 & 1) chunk[half].row_sum = NAN;
+    }
+    if (Shape::kDecode && params_.cluster.divisor > 1) {
+      if (work.chunk != 0) return send_chunk(work.chunk, acc, quad_reduce(chunk[0]));
+      receive_chunks(acc, chunk[0]);
+    }
     if (output.partials) return store_partial(work, rows, acc, chunk);
     with_combined(acc, chunk, [&](auto combined) {
-      const Normalizer normalize[] = {Normalizer(state_[0]), Normalizer(state_[1])};
-      int64_t offsets[2];
+      const Normalizer upper = Normalizer::of<Element>(output, rows[0].head, state_[0]);
+      const Normalizer lower =
+          Shape::kDecode ? upper : Normalizer::of<Element>(output, rows[1].head, state_[1]);
+      int64_t offsets[2] = {-1, -1};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        offsets[half] = rows[half].is_valid ? rows[half].offset(output.out, work.batch) : -1;
-        if (rows[half].is_valid && first_column() == 0) {
+      for (int half = 0; half < Shape::kThreadRows; ++half) {
+        if (!rows[half].is_valid) continue;
+        offsets[half] = rows[half].offset(output.out, work.batch);
+        if (first_column() == 0) {
           output.log_sum_exp[rows[half].flat_index(output, work.batch)] =
-              normalize[half].log_sum_exp();
+              (half ? lower : upper).log_sum_exp();
         }
       }
       const auto result = [&](int i) -> float4 {
         const float4 sum = combined(i);
-        return {normalize[0](sum.x), normalize[0](sum.y), normalize[1](sum.z), normalize[1](sum.w)};
+        return {upper(sum.x), upper(sum.y), lower(sum.z), lower(sum.w)};
       };
-      if (output.is_fp32) return store_fp32(static_cast<float*>(output.out.data), offsets, result);
+      if (__builtin_expect(output.is_fp32, false)) {
+        return store_pairs(static_cast<float*>(output.out.data), offsets, result);
+      }
+      if constexpr (Shape::kDecode) {
+        store_pairs(static_cast<Element*>(output.out.data), offsets, result);
+      } else {
 #pragma unroll
-      for (int left = 0; left < Shape::kHeadDim; left += kStagedColumns)
-        store_16bit(offsets, left, result);
+        for (int left = 0; left < Shape::kValueDim; left += kStagedColumns)
+          store_16bit(offsets, left, result);
+      }
     });
   }
 
@@ -169,33 +181,38 @@ class Epilogue {
                                                 const float (&acc)[kCount],
                                                 const SoftmaxState (&chunk)[2]) const {
     const Output& output = params_.output;
-    int64_t offsets[2];
+    int64_t offsets[2] = {-1, -1};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < Shape::kThreadRows; ++half) {
       const int64_t partial =
           rows[half].flat_index(output, work.batch) * output.chunks + work.chunk;
       offsets[half] = rows[half].is_valid ? partial * output.partial_floats() : -1;
       const SoftmaxState state = quad_reduce(chunk[half]);
       if (rows[half].is_valid && first_column() == 0) {
-        *reinterpret_cast<float2*>(output.partials + offsets[half] + output.value_size) = {
-            state.row_max, state.row_sum};
+        *reinterpret_cast<float4*>(output.partials + offsets[half] + output.value_size) = {
+            state.row_max, state.row_sum, __int_as_float(work.chunks)};
       }
     }
-    store_fp32(output.partials, offsets, [&](int i) { return four(acc, i); });
+    store_pairs(output.partials, offsets, [&](int i) { return four(acc, i); });
   }
 
-  // Stores fp32 straight from registers. A negative offset marks a row that is not stored.
-  template <typename Values>
-  __device__ __forceinline__ void store_fp32(float* to, const int64_t (&offsets)[2],
-                                             Values values) const {
-    const auto upper = reinterpret_cast<float2*>(to + offsets[0] + first_column());
-    const auto lower = reinterpret_cast<float2*>(to + offsets[1] + first_column());
+  // Stores straight from registers. A negative offset marks a row that is not stored.
+  template <typename To, typename Values>
+  __device__ __forceinline__ void store_pairs(To* to, const int64_t (&offsets)[2],
+                                              Values values) const {
+    const auto store = [&](int half, int i, float x, float y) {
+      if (offsets[half] < 0 || 2 * i >= params_.output.value_size) return;
+      To* pair = to + offsets[half] + first_column() + 2 * i;
+      if constexpr (std::is_same_v<To, float>) {
+        *reinterpret_cast<float2*>(pair) = {x, y};
+      } else {
+        *reinterpret_cast<uint32_t*>(pair) = pack_pair<To>(x, y);
+      }
+    };
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       const float4 value = values(i);
-      const bool is_inside = 2 * i < params_.output.value_size;
-      if (is_inside && offsets[0] >= 0) upper[i] = {value.x, value.y};
-      if (is_inside && offsets[1] >= 0) lower[i] = {value.z, value.w};
+      store(0, i, value.x, value.y), store(1, i, value.z, value.w);
     }
   }
 

@@ -1,18 +1,20 @@
 // FlashAttention's forward pass for Hopper: O = softmax(scale Q Kᵀ + mask) V, and the log-sum-exp.
 //
-// CTAs are persistent. In the first warpgroup, warp 0 schedules the work and loads Q, and warp 1
-// loads K and V, both through TMA. One or two consumer warpgroups each take 64 rows through the
-// online softmax, with wgmma.
+// CTAs are persistent. In the first warpgroup, warp 0 schedules the work and loads Q, warp 1 loads
+// K and V, and the other two screen V for masked NaN. One or two consumer warpgroups each take 64
+// rows through the online softmax, with wgmma.
 //
 // A row's bits depend only on its query and the keys that it sees. KV tiles are counted from the
-// sequence's first key, so padding shifts nothing, and a masked key adds an exact zero. Each chunk
-// of keys is accumulated from zero and the chunks are combined in order, whether one CTA takes them
-// all or each has its own (split-KV). Prefill and decoding do the same arithmetic for a row.
+// sequence's first key, and holes are left out, so padding shifts nothing. A masked key adds an
+// exact zero. Each chunk of keys is accumulated from zero and the chunks are combined in order,
+// whether one CTA takes them all or each has its own (split-KV). Prefill and decoding do the same
+// arithmetic for a row.
 #pragma once
 
 #include "consumer.cuh"
 #include "launch.cuh"
 #include "producer.cuh"
+#include "screening.cuh"
 
 namespace pmpp::attention {
 
@@ -30,8 +32,10 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
     ptx::prefetch_tensor_map(params.q);
     ptx::prefetch_tensor_map(params.v);
   } else if (warp == 1) {
-    // Every consumer thread reads the work, and so does the thread that loads K and V.
+    // Every consumer thread reads the work, and so does the warp that loads K and V.
     work_pipeline(0).init(0, 1, 1, consumer_warps * kWarp + 1);
+    if (threadIdx.x % kWarp < kScreenings) ptx::mbarrier_init(screening_barrier(threadIdx.x), 1);
+    ptx::fence_mbarrier_init();
   } else if (warp == 2) {
     if (has_cluster && ptx::elect_one()) {
       ptx::mbarrier_init(address_of(&control().chunks_barrier), 1);
@@ -43,18 +47,24 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
   }
   __syncthreads();
   ptx::pdl_launch_dependents();
-  if (has_cluster) ptx::cluster_sync();  // No CTA sends a chunk before the barrier for it exists.
+  // No CTA sends a chunk before the barrier for it exists. The producers need not wait for that.
+  if (has_cluster) ptx::cluster_arrive();
 
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp == 0) {
       schedule_and_load_q<Shape>(params);
-    } else if (warp == 1 && ptx::elect_one()) {
-      load_kv<Shape>(params);
-    } else if (Shape::kDecode && warp == 2 && ptx::elect_one()) {
-      prefetch_first_work<Shape>(params);
+    } else if (warp == 1) {
+      KvLoader<Shape>(params).run();
+    } else {
+      if (Shape::kDecode && warp == 2 && ptx::elect_one()) prefetch_first_work<Shape>(params);
+      __syncwarp();
+      screen_tiles<Shape>(params);
     }
+    __syncwarp();
+    if (has_cluster) ptx::cluster_wait();
   } else {
+    if (has_cluster) ptx::cluster_wait();
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
     // A lone consumer's index is a constant, so that Q's 16 wgmma descriptors need no registers.
     const int consumer = Shape::kConsumers > 1 ? warp / 4 - 1 : 0;

@@ -7,14 +7,17 @@
 namespace pmpp::attention {
 
 // The decode variant is for packs of at most eight rows. Those are the first of each thread's two
-// rows, in the first warp of a lone consumer, so it skips the softmax of the second.
-template <typename ElementType, int kColumns, bool kIsDecode>
+// rows, in the first warp of a lone consumer, so it skips the softmax of the second. The biased
+// variant is for additive masks and the soft cap, whose code would cost other calls registers and
+// instruction-cache misses.
+template <typename ElementType, int kColumns, bool kIsDecode, bool kIsBiased>
 struct Shape {
   using Element = ElementType;
-  static constexpr bool kDecode = kIsDecode;
+  static constexpr bool kDecode = kIsDecode, kBiased = kIsBiased;
   static constexpr int kThreadRows = kDecode ? 1 : 2;
   static constexpr int kHeadDim = kColumns, kPanels = kHeadDim / kPanel,
                        kBlockN = block_n_for(kHeadDim);
+  static constexpr int kValueDim = value_dim_for(kHeadDim), kValuePanels = kValueDim / kPanel;
   static constexpr int kQueryBytes = Sizes(kHeadDim).q, kSavedBytes = Sizes(kHeadDim).saved;
   static constexpr int kStageBytes = Sizes(kHeadDim).stage;
   // The widest heads leave no shared memory for a second consumer's saved accumulators.
@@ -58,6 +61,10 @@ __device__ __forceinline__ sm90::Pipeline work_pipeline(int wave) {
                           address_of(control().work)};
   pipeline.skip(wave);
   return pipeline;
+}
+
+__device__ __forceinline__ uint32_t screening_barrier(int index) {
+  return address_of(&control().screening_barriers[index % kScreenings]);
 }
 
 __device__ __forceinline__ const Work& wait_work(int wave) {

@@ -4,6 +4,7 @@
 // `i / 4 * 8 + i % 2` past the thread's first.
 #pragma once
 
+#include "../ptx/pdl.cuh"
 #include "mask.cuh"
 #include "softmax_state.cuh"
 
@@ -25,75 +26,108 @@ __device__ __forceinline__ uint32_t visible(int start, int low, int high) {
   return columns_under<kBlockN>(high - start) & ~columns_under<kBlockN>(min(low, high) - start);
 }
 
-// Hides the keys outside each row's extent.
+// Turns each score x into cap × tanh(x / cap). The hardware's own tanh has only 11 good bits.
+template <int kRows, int kCount>
+__device__ __forceinline__ void apply_softcap(float (&scores)[kCount], const Params& params) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i / 2 % 2 >= kRows) continue;
+    const float power = ptx::exp2(__fmul_rn(scores[i], params.softcap_exponent));
+    scores[i] =
+        __fmaf_rn(ptx::reciprocal(__fadd_rn(power, 1.f)), -2 * params.softcap, params.softcap);
+  }
+}
+
+// Hides the keys of a row that have no bit in `inside`.
 template <int kCount>
-__device__ __forceinline__ void mask_outside(float (&scores)[kCount], int start,
-                                             const int (&low)[2], const int (&high)[2]) {
+__device__ __forceinline__ void hide_others(float (&scores)[kCount], int row, uint32_t inside) {
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const uint32_t inside = visible<2 * kCount>(start, low[row], high[row]);
-#pragma unroll
-    for (int bit = 0; bit < kCount / 2; ++bit) {
-      float& score = scores[bit / 2 * 4 + row * 2 + bit % 2];
-      if (!(inside >> bit & 1)) score = -INFINITY;
-    }
+  for (int bit = 0; bit < kCount / 2; ++bit) {
+    if (!(inside >> bit & 1)) scores[bit / 2 * 4 + row * 2 + bit % 2] = -INFINITY;
   }
 }
 
-// Applies one row of the mask, with `kPerLoad` neighbouring entries in each load. A load is skipped
-// if none of its keys has a bit in `inside`.
-template <int kPerLoad, typename Entry, int kCount>
-__device__ __forceinline__ void apply_mask_row(float (&scores)[kCount], int row,
-                                               const Params& params, const Entry* entries,
-                                               uint32_t inside, float threshold) {
-  using Word = Unsigned<kPerLoad * sizeof(Entry)>;
-  Vector<Entry, kPerLoad> masked_entries = {};
-  if constexpr (sizeof(Entry) > 1) {
-    for (Entry& entry : masked_entries.values) entry = convert<Entry>(-INFINITY);
+// One row of a mask that its extent does not fully describe, as a thread reads it for a tile.
+template <typename Entry>
+class MaskRow {
+ public:
+  __device__ __forceinline__ MaskRow(const Params& params, const Work& work, int query, int start)
+      : params_(params), key_(start + first_column()) {
+    const Mask& mask = params.mask;
+    const int64_t matrix = matrix_of(params.extents, work.batch, work.head);
+    extent_ = extent_of(params.extents, matrix, query);
+    entries_ = static_cast<const Entry*>(mask.data) + work.batch * mask.batch +
+               work.head * mask.head + query * mask.row;
+    list_ = work.table_row < 0 ? nullptr : params.extents.key_lists + matrix * params.capacity;
   }
-  const Word hidden = bit_cast<Word>(masked_entries);
+
+  // Those of the bits `inside` whose keys the row shows.
+  template <int kBlockN>
+  __device__ __forceinline__ uint32_t shown(uint32_t inside) const {
+    constexpr int kLoadsInFlight = 8;
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (int first = 0; first < kBlockN / 4; first += kLoadsInFlight) {
 #pragma unroll
-  for (int first = 0; first < kCount / 2; first += kPerLoad) {
-    const auto* from = reinterpret_cast<const Word*>(entries + first / 2 * 8 + first % 2);
-    const Word word = inside >> first & (2 * kPerLoad - 1) ? *from : hidden;
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        // A key that is not inside stands in as key 0, so that no load needs a branch.
+        const bool is_inside = inside >> (first + i) & 1;
+        int key = key_ + first * 4 + i / 2 * 8 + i % 2;
+        if (list_ && is_inside) key = list_[key];
+        const bool is_needed = is_inside && key >= extent_.low && key < extent_.high;
+        const float bias = bias_of(entries_[is_needed ? key : 0]);
+        bits |= (is_needed && !(bias <= extent_.threshold)) << (first + i);
+      }
+    }
+    return bits;
+  }
+
+  // Adds the row's entries to the scores that have a bit in `inside`. A zero changes no bit.
+  template <int kCount>
+  __device__ __forceinline__ void add(float (&scores)[kCount], int row, uint32_t& inside) const {
+    if (__builtin_expect(list_ != nullptr, false)) inside = shown<2 * kCount>(inside);
+    // The row's four threads have L2 fetch its next tile, whose loads would otherwise wait for
+    // DRAM.
+    const int ahead = key_ - first_column() + 2 * kCount + threadIdx.x % 4 * kCount / 2;
+    if (ahead >= extent_.low && ahead < extent_.high) ptx::prefetch_to_l2(entries_ + ahead);
+    if (params_.has_mask_pairs && key_ % 2 == 0 && !list_) {
+      add<2>(scores, row, inside, [&](int at) { return entries_ + key_ + at; });
+    } else {
+      add<1>(scores, row, inside,
+             [&](int at) { return entries_ + (list_ ? list_[key_ + at] : key_ + at); });
+    }
+  }
+
+ private:
+  // Each load takes `kPerLoad` neighbouring entries, and is skipped if none of them is inside.
+  template <int kPerLoad, int kCount, typename Address>
+  __device__ __forceinline__ void add(float (&scores)[kCount], int row, uint32_t inside,
+                                      Address address) const {
+    using Word = Unsigned<kPerLoad * sizeof(Entry)>;
 #pragma unroll
-    for (int bit = first; bit < first + kPerLoad; ++bit) {
-      const float bias = bias_of(bit_cast<Entry>(word >> (bit - first) * 8 * sizeof(Entry)));
-      float& score = scores[bit / 2 * 4 + row * 2 + bit % 2];
-      if constexpr (sizeof(Entry) > 1) {
+    for (int first = 0; first < kCount / 2; first += kPerLoad) {
+      Word word = 0;
+      if (inside >> first & (2 * kPerLoad - 1)) {
+        word = *reinterpret_cast<const Word*>(address(first / 2 * 8 + first % 2));
+      }
+#pragma unroll
+      for (int bit = first; bit < first + kPerLoad; ++bit) {
+        const float bias = bias_of(bit_cast<Entry>(word >> (bit - first) * 8 * sizeof(Entry)));
+        float& score = scores[bit / 2 * 4 + row * 2 + bit % 2];
         // A row that holds only the dtype's lowest value weighs its keys evenly, as in torch.
-        const float addend = bias * params.inverse_scale;
-        score = __fadd_rn(score, addend < params.lowest ? params.lowest : addend);
+        const float addend = bias * params_.inverse_scale;
+        score = __fadd_rn(score, addend < params_.lowest ? params_.lowest : addend);
+        if (bias <= extent_.threshold) score = -INFINITY;
       }
-      if (bias <= threshold) score = -INFINITY;
     }
   }
-}
 
-// Applies a mask that its extents do not fully describe. A true or zero entry changes no bit.
-template <typename Element, int kCount>
-__device__ __forceinline__ void apply_mask(float (&scores)[kCount], const Params& params, int batch,
-                                           int head, const int (&query)[2], int start,
-                                           const int (&low)[2], const int (&high)[2]) {
-  const Mask& mask = params.mask;
-  const int64_t matrix = matrix_of(params.extents, batch, head);
-  const int64_t first = batch * mask.batch + head * mask.head + start + first_column();
-  with_entries<Element>(mask, [&](auto* all) {
-    const auto add_rows = [&](auto per_load) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float threshold =
-            sizeof *all > 1 ? extent_of(params.extents, matrix, query[row]).threshold : -INFINITY;
-        apply_mask_row<decltype(per_load)::value>(
-            scores, row, params, all + first + query[row] * mask.row,
-            visible<2 * kCount>(start, low[row], high[row]), threshold);
-      }
-    };
-    const bool by_pairs = params.has_mask_pairs && start % 2 == 0;
-    by_pairs ? add_rows(std::integral_constant<int, 2>())
-             : add_rows(std::integral_constant<int, 1>());
-  });
-}
+  const Params& params_;
+  const int key_;
+  Extent extent_;
+  const Entry* entries_;
+  const int* list_;
+};
 
 // Turns scores into unnormalized probabilities and updates `state`, whose row_sum is this thread's
 // share. `rescale` becomes the factor for the rows' earlier accumulators. Only the first `kRows` of

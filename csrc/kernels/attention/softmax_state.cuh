@@ -7,7 +7,9 @@
 
 #include <cmath>
 
+#include "../element.cuh"
 #include "../ptx/approximate.cuh"
+#include "params.cuh"
 
 namespace pmpp::attention {
 
@@ -39,13 +41,27 @@ class Combiner {
   float total_scale_, chunk_scale_;
 };
 
+// The head's sink, in base 2. The output must have sinks.
+template <typename Element>
+__device__ __forceinline__ float sink_of(const Output& output, int head) {
+  const int64_t at = head * output.sinks_step;
+  const float sink = output.has_fp32_sinks
+                         ? static_cast<const float*>(output.sinks)[at]
+                         : convert<float>(static_cast<const Element*>(output.sinks)[at]);
+  return __fmul_rn(sink, static_cast<float>(M_LOG2E));
+}
+
 // Divides a row's accumulators by its row_sum. A row that saw no key gives zeros.
 class Normalizer {
  public:
-  __device__ __forceinline__ explicit Normalizer(SoftmaxState total)
-      : row_max_(max_or_zero(total.row_max)),
-        row_sum_(total.row_sum == 0.f ? 1.f : total.row_sum),
-        inverse_(ptx::reciprocal(row_sum_)) {}
+  // A sink is a last chunk with one key, whose value is zero.
+  template <typename Element>
+  static __device__ __forceinline__ Normalizer of(const Output& output, int head,
+                                                  SoftmaxState total) {
+    float factor = 1.f;
+    if (output.sinks) factor = Combiner(total, {sink_of<Element>(output, head), 1.f})(1.f, 0.f);
+    return Normalizer(total, factor);
+  }
 
   // Adding zero turns -0 into +0, as a `Combiner` does, so an empty chunk changes no bit.
   __device__ __forceinline__ float operator()(float acc) const {
@@ -57,6 +73,12 @@ class Normalizer {
   }
 
  private:
+  __device__ __forceinline__ Normalizer(SoftmaxState total, float factor) {
+    row_max_ = max_or_zero(total.row_max);
+    row_sum_ = total.row_sum == 0.f ? 1.f : total.row_sum;
+    inverse_ = __fmul_rn(ptx::reciprocal(row_sum_), factor);
+  }
+
   float row_max_, row_sum_, inverse_;
 };
 

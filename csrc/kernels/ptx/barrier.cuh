@@ -76,6 +76,19 @@ __device__ __forceinline__ void named_barrier_sync(int threads) {
   asm volatile("barrier.sync %0, %1;" ::"n"(kId), "r"(threads) : "memory");
 }
 
+// Also returns whether `value` is true in any of the threads.
+template <int kId>
+__device__ __forceinline__ bool named_barrier_any(bool value, int threads) {
+  uint32_t any = value;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, "
+      "p;}"
+      : "+r"(any)
+      : "n"(kId), "r"(threads)
+      : "memory");
+  return any;
+}
+
 __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

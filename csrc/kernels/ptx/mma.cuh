@@ -99,6 +99,11 @@ __device__ __forceinline__ void cp_async_or_zero(uint32_t to, const void* from, 
   }
 }
 
+// Keeps the mbarrier's phase open until this thread's copies so far have landed.
+__device__ __forceinline__ void cp_async_hold(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -13,8 +13,18 @@ from pmpp.core.geometry import VECTOR_BYTES, broadcast_strides, ceil_div, misali
 CHUNK = 512
 #: In units of one tile of keys: a CTA's prologue and epilogue, and the split-KV combine.
 _CTA_COST, _COMBINE_COST = 1, 3
-#: A bound on split-KV's partial results, which keeps a call's memory near that of its result.
-_MAX_PARTIAL_BYTES = 32 << 20
+#: Split-KV's partial results may take this many bytes, or else this share of those of K and V.
+_MAX_PARTIAL_BYTES, _MAX_PARTIAL_SHARE = 32 << 20, 1 / 8
+#: The most queries that a CTA takes at a time.
+_MAX_BLOCK_QUERIES = 128
+#: With this many keys for each query, a batch is mostly decode.
+_DECODE_KEYS = 32
+#: The kernels index tokens in 32 bits, and add two such indices.
+_MAX_TOKENS, _MAX_SLOTS = 1 << 29, 1 << 30
+#: The most columns of V in one launch. The accumulators of more would not fit in registers.
+VALUE_COLUMNS = 256
+#: The op's index tensors, in the order of its schema.
+INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table", "positions")
 
 
 class Matrices(NamedTuple):
@@ -68,6 +78,22 @@ class MaskProblem(NamedTuple):
     band: Band
     seqused_k: Indices | None
 
+    @property
+    def words(self) -> int:
+        return extents_words(self.shape, self.keys)
+
+    @property
+    def scratch_words(self) -> int:
+        """A note of two words for each row, a place for each key, and a counter for each matrix."""
+        batches, heads, rows = self.shape
+        return batches * heads * (2 * rows + self.keys + 1)
+
+
+def extents_words(shape: tuple[int, ...], keys: int) -> int:
+    """The 32-bit words of a scan's result: an extent and a span for each row, and the key lists."""
+    batches, heads, rows = shape
+    return batches * heads * (8 * rows + keys)
+
 
 @dataclass(frozen=True)
 class AttentionProblem:
@@ -100,15 +126,10 @@ class AttentionProblem:
     #: The first axis of `k` and `v`. With a block table that is the pages, each of `keys` rows.
     key_batches: int
 
-    @property
-    def is_causal(self) -> bool:
-        return self.band == Band(right=0)
-
-    def refuse_what_no_kernel_takes(self) -> None:
-        indices = self.cu_seqlens_q, self.seqused_k, self.block_table, self.positions
-        has_window = self.band.has_bound and not self.is_causal
-        if any(indices) or has_window or self.has_softcap or self.sinks_dtype:
-            raise Unsupported("its attention takes no lengths, pages, windows, sinks or soft cap")
+    def require_small_indices(self) -> None:
+        tokens = max(self.batches * self.queries, self.capacity)
+        if tokens > _MAX_TOKENS or (self.block_table and self.key_batches * self.keys > _MAX_SLOTS):
+            raise Unsupported(f"its attention takes at most {_MAX_TOKENS} tokens")
 
     @property
     def group(self) -> int:
@@ -120,8 +141,36 @@ class AttentionProblem:
         return self.batches * self.heads * self.queries
 
     @property
+    def sequences(self) -> int:
+        return self.cu_seqlens_q.size - 1 if self.cu_seqlens_q else self.batches
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.keys * (self.block_table.size if self.block_table else 1)
+
+    @property
     def seen_keys(self) -> int:
-        return min(self.keys, self.queries) if self.is_causal else self.keys
+        """The most keys that a block of queries can span."""
+        (left, right, lower_right), keys = self.band, self.capacity
+        if self.mask or right < 0:
+            return keys
+        if left >= 0:
+            keys = min(keys, left + right + min(self.queries, _MAX_BLOCK_QUERIES))
+        return keys if lower_right else min(keys, self.queries + right)
+
+    @property
+    def chunks(self) -> int:
+        """The most chunks that those keys touch. After a window has slid, they start anywhere."""
+        lead = CHUNK - 1 if self.positions or self.band.left >= 0 else 0
+        reach = self.seen_keys + lead
+        return ceil_div(reach if self.positions else min(reach, self.capacity), CHUNK)
+
+    @property
+    def value_slices(self) -> list[tuple[int, int]]:
+        """For each launch, its first column of V and its number of columns."""
+        starts = range(0, self.value_size, VALUE_COLUMNS)
+        return [(start, min(self.value_size - start, VALUE_COLUMNS)) for start in starts]
 
     @property
     def packable_heads(self) -> int:
@@ -138,22 +187,43 @@ class AttentionProblem:
             self.queries if self.band.has_bound or self.mask.row else 1,
         )
 
+    @property
+    def scan(self) -> MaskProblem:
+        assert self.mask is not None and self.mask_dtype is not None
+        return MaskProblem(
+            self.mask, self.mask_dtype, self.mask_shape, self.keys, self.band, self.seqused_k
+        )
+
     def partial_floats(self, chunks: int) -> int:
         """Each row and chunk has its accumulators, `row_max` and `row_sum`, padded to 16 bytes."""
-        return self.rows * chunks * (self.value_size + 4)
+        return self.rows * chunks * (min(self.value_size, VALUE_COLUMNS) + 4)
 
     def num_splits(self, ctas: int, wave: int, tile: int) -> int:
         """The split-KV splits: one, or one for each chunk. The bits are the same.
 
         Unsplit, there would be `ctas` CTAs, of which the card runs `wave` at once.
         """
-        chunks = ceil_div(self.seen_keys, CHUNK)
 
         def cost(count: int, keys: int) -> int:
             return ceil_div(count, wave) * (ceil_div(keys, tile) + _CTA_COST)
 
-        pays = cost(ctas * chunks, CHUNK) + _COMBINE_COST < cost(ctas, self.seen_keys)
-        return chunks if pays and 4 * self.partial_floats(chunks) <= _MAX_PARTIAL_BYTES else 1
+        keys, all_keys = self.seen_keys, self.capacity * self.sequences
+        if self.cu_seqlens_k:
+            all_keys = self.capacity * self.batches
+            keys = min(keys, ceil_div(all_keys, self.sequences))
+        pays = cost(ctas * ceil_div(keys, CHUNK), CHUNK) + _COMBINE_COST < cost(ctas, keys)
+        # Unsplit, a step of decode over sequences of unknown lengths would wait for the longest.
+        if self.cu_seqlens_q or self.block_table:
+            pays |= (
+                self.seen_keys > 2 * CHUNK
+                and all_keys >= _DECODE_KEYS * self.batches * self.queries
+            )
+        kv_bytes = (
+            min(all_keys, self.key_batches * self.keys) * self.key_heads * self.dtype.itemsize
+        )
+        kv_bytes *= self.key_size + self.value_size
+        limit = max(_MAX_PARTIAL_BYTES, kv_bytes * _MAX_PARTIAL_SHARE)
+        return self.chunks if pays and 4 * self.partial_floats(self.chunks) <= limit else 1
 
 
 def matrices(tensor: torch.Tensor, shape: tuple[int, ...]) -> Matrices:
@@ -170,6 +240,10 @@ def indices(tensor: torch.Tensor | None) -> Indices | None:
     words = tensor.element_size() // 4
     row = tensor.stride(0) if tensor.dim() == 2 and tensor.shape[0] > 1 else 0
     return Indices(tensor.shape[-1], row * words, tensor.stride(-1) * words)
+
+
+def index_strides(indices: Indices | None) -> tuple[int, int]:
+    return (indices.row, indices.step) if indices else (0, 0)
 
 
 def describe(

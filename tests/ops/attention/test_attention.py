@@ -24,6 +24,10 @@ from support.attention import (
         *slow((2, 142, 2, 3, 9000, 128, 128), (5, 8, 1, 650, 1200, 256, 256)),
         *slow((1, 4, 4, 2, 3000, 192, 128), (9, 20, 20, 600, 600, 128, 128)),
         *slow(
+            (2, 8, 1, 700, 700, 512, 512), (1, 8, 2, 1, 3000, 512, 320), (1, 2, 1, 9, 99, 64, 264)
+        ),
+        *slow((2, 8, 1, 1, 20000, 64, 64)),
+        *slow(
             (1, 8, 1, 1, 4096, 64, 64), (8, 32, 8, 1, 1024, 128, 128), (2, 7, 1, 1, 1100, 24, 40)
         ),
         *slow(
@@ -88,8 +92,7 @@ def test_extents_from_an_earlier_scan_change_no_bit(kernel, sizes):
     del masks["nothing"], masks["empty rows"]  # These have no entry for each key.
     for mask in masks.values() if HAS_GPU else [masks["expanded"]]:
         extents = torch.ops.pmpp._mask_extents(mask, backend="torch")
-        if kernel.backend == "cuda":
-            assert_same_bits(torch.ops.pmpp._mask_extents(mask, backend="cuda"), extents)
+        assert_same_bits(torch.ops.pmpp._mask_extents(mask, backend=kernel.backend), extents)
         assert_same_bits(kernel(q, k, v, mask, extents=extents)[0], kernel(q, k, v, mask)[0])
 
 
@@ -133,6 +136,9 @@ def test_nan_stays_in_its_row(kernel):
     assert kernel(q, k, v)[0].isnan().sum() == 64
 
 
+_TWO = torch.tensor([0, 3])
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -140,7 +146,7 @@ def test_nan_stays_in_its_row(kernel):
         ({"v": torch.ones(1, 2, 5, 8).half()}, TypeError, "v has dtype torch.float16"),
         ({"q": torch.ones(1, 3, 3, 8)}, ValueError, r"have shapes \(1, 3, 3, 8\)"),
         ({"v": torch.ones(1, 2, 4, 8)}, ValueError, r"and \(1, 2, 4, 8\)"),
-        ({"v": torch.ones(1, 2, 5, 12)}, ValueError, "multiples of 8 up to 256"),
+        ({"v": torch.ones(1, 2, 5, 12)}, ValueError, "multiples of 8 up to 512"),
         ({"mask": torch.ones(3, 4)}, ValueError, r"mask has shape \(3, 4\)"),
         ({"mask": torch.ones(3, 5).int()}, TypeError, "mask has dtype torch.int32"),
         ({"extents": torch.ones(5).int()}, ValueError, "extents must be"),
@@ -153,6 +159,18 @@ def test_nan_stays_in_its_row(kernel):
             "extents must be",
         ),
         ({"scale": -1.0}, ValueError, "scale is -1.0"),
+        ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
+        ({"window_left": -2}, ValueError, "window_left is -2"),
+        ({"sinks": torch.ones(3)}, ValueError, r"sinks has shape \(3,\); it must be \(2,\)"),
+        ({"seqused_k": torch.ones(1)}, TypeError, "seqused_k has dtype torch.float32"),
+        ({"seqused_k": _TWO}, ValueError, r"seqused_k has shape \(2,\); it must be \(1,\)"),
+        ({"positions": _TWO}, ValueError, r"positions has shape \(2,\); it must be \(1, 3\)"),
+        ({"cu_seqlens_k": _TWO}, ValueError, "cu_seqlens_k needs cu_seqlens_q"),
+        ({"cu_seqlens_q": _TWO}, ValueError, "cu_seqlens_q needs cu_seqlens_k or block_table"),
+        ({"cu_seqlens_q": _TWO, "cu_seqlens_k": _TWO[:1]}, ValueError, "cu_seqlens_k has shape"),
+        ({"block_table": _TWO[None]}, ValueError, "block_table needs cu_seqlens_k or seqused_k"),
+        ({"block_table": _TWO, "seqused_k": _TWO[:1]}, ValueError, "block_table has shape"),
+        ({"block_table": _TWO[None], "mask": torch.ones(5)}, ValueError, "mask cannot come with"),
     ],
 )
 def test_bad_input(change, error, message):

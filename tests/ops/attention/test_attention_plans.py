@@ -28,7 +28,7 @@ def _plan(q, k, mask=None, extents=None, card=H100, **options):
         (1, 3, None, ["bfloat16_128", "combine_bfloat16"]),
         (64, 1, None, ["decode_bfloat16_128"]),
         (1, 4096, _meta(4096, 4096, dtype=torch.bool), ["scan_bool", "bfloat16_128"]),
-        (1, 4096, _meta(4096, 4096).T, ["copy_2", "scan_bfloat16", "bfloat16_128"]),
+        (1, 4096, _meta(4096, 4096).T, ["copy_2", "scan_bfloat16", "biased_bfloat16_128"]),
     ],
 )
 def test_steps(batch, queries, mask, kernels):
@@ -49,10 +49,17 @@ def test_decode_with_extents_is_one_launch(batch, cluster):
     )
 
 
+@pytest.mark.parametrize("batch", [1, 4, 8])
+def test_long_decode_is_split(batch):
+    plan = _plan(_meta(batch, 64, 1, 128), _meta(batch, 8, 131072, 128))
+    assert plan.steps[0].settings["splits"] == 256
+
+
 def test_scratch_is_far_smaller_than_the_scores():
     x, mask = _meta(2, 32, 32768, 128), _meta(2, 1, 32768, 32768, dtype=torch.bool)
     assert _plan(x, x).scratch == 0
-    assert _plan(x, x, mask).scratch < 17 * 2 * 32768
+    assert _plan(x, x, mask).scratch < 50 * 2 * 32768
+    assert _plan(x, x, mask[:, :, :1], is_causal=True).scratch < 50 * 2 * 32768
 
 
 @pytest.mark.parametrize(("dtype", "card"), [(torch.float32, H100), (torch.float16, CARDS[100])])
@@ -71,4 +78,6 @@ def test_tritons_largest_tiles_fit_the_smallest_card():
     assert {kernel.name for kernel in compile_launches("_attention", cases, archs=(86,))} == {
         "attention_kernel",
         "attention_extents_kernel",
+        "attention_seen_kernel",
+        "attention_sequences_kernel",
     }

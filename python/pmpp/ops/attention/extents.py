@@ -2,8 +2,9 @@
 
 With a band, the mask must have a row for each query, which `expand` gives it.
 
-The result is laid out as `Extents` in `csrc/kernels/attention/params.cuh`. Along an axis on which
-the mask is broadcast, it is scanned once.
+The result is laid out as `Extents` in `csrc/kernels/attention/params.cuh`, and `scan.cuh` and
+`sequences.cuh` there give the reasons for its rules. Along an axis on which the mask is broadcast,
+it is scanned once.
 """
 
 import math
@@ -14,14 +15,15 @@ from torch.nn.functional import pad
 from pmpp.core.checks import common_device, require_dtype
 from pmpp.core.op import Op, Result
 from pmpp.core.sizes import agree, holds, is_one
+from pmpp.core.triton import Triton
 from pmpp.ops.attention import cuda
 from pmpp.ops.attention.formula import in_band
-from pmpp.problems.attention import Band, MaskProblem, indices, matrices
+from pmpp.problems.attention import Band, MaskProblem, extents_words, indices, matrices
 
 NAME = "_mask_extents"
 INDEX_DTYPES = (torch.int32, torch.int64)
 #: As in `csrc/kernels/attention/`.
-_NO_KEY, _GAP = 2**31 - 1, 8192.0
+_NO_KEY, _GAP, _SLOPE_MARGIN, _SLOPE_GAP = 2**31 - 1, 8192.0, 1024.0, 2.0**24
 
 
 def _distinct(mask: torch.Tensor, seqused_k: torch.Tensor | None, band: Band) -> tuple[int, ...]:
@@ -57,7 +59,7 @@ def check(mask: torch.Tensor, seqused_k: torch.Tensor | None, **band: int) -> Re
                 f"it must have one entry for each batch entry of the mask {tuple(mask.shape)}"
             )
     shape = _distinct(mask, seqused_k, Band.of(**band))
-    words = 0 if holds(mask.numel() == 0) else cuda.extents_words(*shape)
+    words = 0 if holds(mask.numel() == 0) else extents_words(shape, mask.shape[-1])
     return Result((words,), (1,), torch.int32, device)
 
 
@@ -70,24 +72,65 @@ def _formula(mask: torch.Tensor, seqused_k: torch.Tensor | None, **options: int)
     query = torch.arange(rows, device=mask.device)[:, None]
     bias = torch.where(mask, 0.0, -math.inf).float() if mask.dtype == torch.bool else mask.float()
     bias = bias.where(in_band(band, query, at, rows, used.view(-1, 1, 1, 1)), -math.inf)
-    threshold = bias.new_full(bias.shape[:3], -math.inf)
-    if mask.dtype != torch.bool:
-        largest = bias.masked_fill(bias.isnan(), -math.inf).amax(3)
-        lower = largest - _GAP
-        is_rounded_up = largest.double() - lower.double() < _GAP
-        lower = lower.nextafter(threshold).where(is_rounded_up, lower)
-        threshold = lower.where(largest.isfinite(), threshold)
+    largest = bias.masked_fill(bias.isnan(), -math.inf).amax(3)
+    threshold = _threshold(bias, largest, mask.dtype)
     is_visible = ~(bias <= threshold[..., None])
     low, high = at.where(is_visible, _NO_KEY).amin(3), (at + 1).where(is_visible, 0).amax(3)
-    is_interval = (is_visible & (bias == 0)).sum(3) >= high - low
+    visible, neutral = is_visible.sum(3), (is_visible & (bias == 0)).sum(3)
+    is_interval = neutral >= high - low
     extents = torch.stack([low, high, threshold.view(torch.int32), is_interval.int()], 3)
 
-    # As `attention_scan` explains, the rows of padded queries do not count for the origin.
-    is_penalized = (threshold <= -2 * _GAP) & ~is_interval & (rows > 1)
-    is_padding = is_penalized | (high - 1 == low) | ((low == 0) & (high == keys))
-    group = cuda.ROWS_PER_ORIGIN
-    origins = pad(low.masked_fill(is_padding, _NO_KEY), (0, -rows % group), value=_NO_KEY)
-    return torch.cat([extents.flatten(), origins.reshape(-1, group).amin(1)])
+    is_wide = (visible > 1) & ((visible == keys) | (largest <= -_GAP)) & (rows > 1)
+    is_real = (visible > 1) & ~is_wide
+    has_gaps = (is_real & (visible < high - low)).any(2, keepdim=True)
+    is_seen = (is_visible & is_real[..., None]).any(2) | ~has_gaps
+    seen_before = is_seen.cumsum(2) - is_seen.int()
+    places = seen_before.where(is_seen, keys - 1 - (at - seen_before))
+    key_lists = places.argsort(2)
+    count = is_seen.sum(2, keepdim=True)
+    has_holes = key_lists.gather(2, count - 1) - key_lists[..., :1] >= count
+    places = places.where(has_holes, at)
+
+    drops_keys = (pad(low, (0, 1))[..., 1:] == 1) & (pad(low, (0, 2), value=2)[..., 2:] == 2)
+    first = _first_rows(is_real | (is_wide & is_interval & drops_keys) | (rows == 1), low, high)
+    new_low = places.gather(2, low.clamp(max=keys - 1).long()).where(low < high, low)
+    new_high = (places.gather(2, (high - 1).clamp(min=0).long()) + 1).where(low < high, high)
+    origin = new_low.gather(2, first.clamp(min=0)).where(first >= 0, 0)
+    low, high = (
+        x.where(~(is_wide & has_holes), end) for x, end in ((new_low, 0), (new_high, keys))
+    )
+    bits = (neutral >= high - low) + 2 * has_holes + 4 * first.clamp(min=0)
+    spans = torch.stack([low, high, origin.where(origin != _NO_KEY, 0), bits], 3)
+    return torch.cat([each.flatten().int() for each in (extents, spans, key_lists)])
+
+
+def _threshold(bias: torch.Tensor, largest: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For each row, the value at or below which it hides a key."""
+    nothing = torch.full_like(largest, -math.inf)
+    if dtype == torch.bool:
+        return nothing
+
+    def below(gap: float) -> torch.Tensor:
+        lower = largest - gap
+        is_rounded_up = largest.double() - lower.double() < gap
+        return lower.nextafter(nothing).where(is_rounded_up, lower)
+
+    near, far = below(_GAP), below(_SLOPE_GAP)
+    if dtype == torch.float16:
+        far = far.clamp(min=torch.finfo(dtype).min).minimum(near)
+    least = bias.where(bias > near[..., None], math.inf).amin(3)
+    slopes = largest - least > _GAP - _SLOPE_MARGIN
+    return far.where(slopes, near).where(largest.isfinite(), nothing)
+
+
+def _first_rows(is_real: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    """For each row, the first real row of its sequence; -1 in a matrix that has none."""
+    row = torch.arange(low.shape[2], device=low.device)
+    before = pad(row.where(is_real, -1).cummax(2).values, (1, -1), value=-1)
+    last_low, last_high = (x.gather(2, before.clamp(min=0)) for x in (low, high))
+    starts = is_real & ((before < 0) | (low >= last_high) | (high <= last_low))
+    first_real = is_real.int().argmax(2, keepdim=True).where(is_real.any(2, keepdim=True), -1)
+    return row.where(starts, first_real).cummax(2).values
 
 
 def _describe(
@@ -99,6 +142,12 @@ def _describe(
     return MaskProblem(strides, mask.dtype, shape, keys, band, indices(seqused_k))
 
 
+def _triton() -> Triton:
+    from pmpp.triton_ops.attention.launch import prepare_scan
+
+    return Triton(prepare_scan)
+
+
 OP = Op(
     name=NAME,
     tensors="Tensor mask, Tensor? seqused_k=None",
@@ -108,5 +157,7 @@ OP = Op(
     describe=_describe,
     cuda=cuda.plan_scan,
     kernels="attention",
+    triton=_triton,
     formula_is_exact=True,
+    prefers_triton=lambda card: card.arch != cuda.ARCH,
 )

@@ -28,13 +28,12 @@ from pmpp.ops.attention import cuda
 from pmpp.ops.attention import extents as scan
 from pmpp.ops.attention.formula import formula
 from pmpp.ops.attention.rules import RULES
-from pmpp.problems.attention import Band, describe
+from pmpp.problems.attention import INDICES, Band, describe
 
 NAME = "_attention"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 #: A head's size is a multiple of the first, and at most the second.
-SIZE_STEP, MOST_SIZE = 8, 256
-_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table", "positions")
+SIZE_STEP, MOST_SIZE = 8, 512
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -51,7 +50,7 @@ def check(
     softcap: float,
     **band: int,
 ) -> tuple[Result, Result]:
-    named = dict(zip(_INDICES, indices, strict=True))
+    named = dict(zip(INDICES, indices, strict=True))
     device = common_device(NAME, q=q, k=k, v=v, mask=mask, extents=extents, sinks=sinks, **named)
     require_dtype(NAME, "q", q.dtype, DTYPES)
     require_dtype(NAME, "k", k.dtype, [q.dtype])
@@ -146,12 +145,12 @@ def _check_indices(
             raise ValueError(f"pmpp.{NAME}: {rule}")
     sequences = q.shape[0]
     if cu_seqlens_q is not None:
-        sequences = torch.sym_max(cu_seqlens_q.numel() - 1, 1)
+        sequences = max(cu_seqlens_q.numel() - 1, 1)
     _require_shape("cu_seqlens_q", cu_seqlens_q, (sequences + 1,))
     _require_shape("cu_seqlens_k", cu_seqlens_k, (sequences + 1,))
     _require_shape("seqused_k", seqused_k, (sequences,))
     if block_table is not None:
-        pages = torch.sym_max(block_table.shape[-1], 1) if block_table.dim() else 1
+        pages = max(block_table.shape[-1], 1) if block_table.dim() else 1
         _require_shape("block_table", block_table, (sequences, pages)[-table_axes:])
     if positions is not None:
         is_shared = positions.dim() == 2 and is_one(positions.shape[0])
@@ -202,7 +201,7 @@ def triton() -> Triton:
 OP = Op(
     name=NAME,
     tensors="Tensor q, Tensor k, Tensor v, "
-    + ", ".join(f"Tensor? {name}=None" for name in ("mask", "extents", "sinks", *_INDICES)),
+    + ", ".join(f"Tensor? {name}=None" for name in ("mask", "extents", "sinks", *INDICES)),
     # `widen` leaves the result in fp32, where a change in the order of a sum is seldom hidden.
     options="float scale, bool is_causal=False, bool widen=False, bool lower_right=False, "
     "int window_left=-1, int window_right=-1, float softcap=0.0",
