@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from pmpp.triton_ops.attention.backward_records import load_records, load_summaries
-from pmpp.triton_ops.attention.kernels import _dot
+from pmpp.triton_ops.attention.kernels import dot
 from pmpp.triton_ops.attention.masks import LOG2_E
 from pmpp.triton_ops.matmul.tiles import device_function, pdl_wait
 
@@ -141,14 +141,14 @@ def _of_keys(
                 if IS_MASKED:
                     q_tile, do = _finite(q_tile), _finite(do)
                 p, _, ds = _differentiate(
-                    _dot(k_tile, q_tile.T, None), _dot(v_tile, do.T, None),
+                    dot(k_tile, q_tile.T, None), dot(v_tile, do.T, None),
                     load_records(records, matrix, query[None, :], tiles, TILE),
                     load_summaries(summaries, matrix, start // TILE, tiles)[4],
                     mask, batch, head, query[None, :], key[:, None], scale, softcap,
                     IS_MASKED, HAS_SOFTCAP,
                 )  # fmt: skip
-                dv_sum = _dot(p.to(do.dtype), do, dv_sum)
-                dk_sum = _dot(ds.to(do.dtype), q_tile, dk_sum)
+                dv_sum = dot(p.to(do.dtype), do, dv_sum)
+                dk_sum = dot(ds.to(do.dtype), q_tile, dk_sum)
     _store(dk, batch, key_head, key, keys, dk_sum * scale, KEY_SIZE, VECTOR)
     _store(dv, batch, key_head, key, keys, dv_sum, VALUE_SIZE, VECTOR)
 
@@ -181,11 +181,11 @@ def _of_queries(
             if IS_MASKED:
                 k_tile = _finite(k_tile)
             ds = _differentiate(
-                _dot(q_tile, k_tile.T, None), _dot(do, v_tile.T, None), record, has_entries,
+                dot(q_tile, k_tile.T, None), dot(do, v_tile.T, None), record, has_entries,
                 mask, batch, head, query[:, None], key[None, :], scale, softcap,
                 IS_MASKED, HAS_SOFTCAP,
             )[2]  # fmt: skip
-            dq_sum = _dot(ds.to(do.dtype), k_tile, dq_sum)
+            dq_sum = dot(ds.to(do.dtype), k_tile, dq_sum)
     _store(dq, batch, head, query, queries, dq_sum * scale, KEY_SIZE, VECTOR)
 
 
@@ -210,9 +210,9 @@ def _of_mask(
         low, high, _, _, has_entries = load_summaries(summaries, matrix, start // TILE, tiles)
         if (low < (key_block + 1) * BLOCK_N) & (high > key_block * BLOCK_N):
             q_tile = _load(q, batch, head, query, queries, KEY_SIZE, VECTOR)
-            s = _dot(q_tile, _load(k, batch, head // group, key, keys, KEY_SIZE, VECTOR).T, None)
+            s = dot(q_tile, _load(k, batch, head // group, key, keys, KEY_SIZE, VECTOR).T, None)
             do = _load(grad, batch, head, query, queries, VALUE_SIZE, VECTOR)
-            dp = _dot(do, _load(v, batch, head // group, key, keys, VALUE_SIZE, VECTOR).T, None)
+            dp = dot(do, _load(v, batch, head // group, key, keys, VALUE_SIZE, VECTOR).T, None)
             total += _differentiate(
                 s, dp, load_records(records, matrix, query[:, None], tiles, TILE), has_entries,
                 mask, batch, head, query[:, None], key[None, :], scale, softcap, True, HAS_SOFTCAP,

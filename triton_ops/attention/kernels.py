@@ -26,7 +26,7 @@ def _load_rows(rows, inside, step, SIZE: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @device_function
-def _dot(a, b, acc):
+def dot(a, b, acc):
     return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else None)
 
 
@@ -81,7 +81,7 @@ def _walk(
         at = start + tl.arange(0, BLOCK_N)
         page, column, is_seen = lengths.look_up(at, (at >= low) & (at < high), batch, pages, holes)
         k_rows = k[0] + (page * k[1] + column * k[2]) * VECTOR
-        scores = _dot(q_tile, _load_rows(k_rows, is_seen, k[3], KEY_SIZE, q_tile.shape[1]).T, None)
+        scores = dot(q_tile, _load_rows(k_rows, is_seen, k[3], KEY_SIZE, q_tile.shape[1]).T, None)
         if len(softcap) == 0:
             scores *= scale * masks.LOG2_E
         else:
@@ -108,7 +108,7 @@ def _walk(
         p = tl.exp2(scores - softmax.safe_max(new_max)[:, None])
         rescale = tl.exp2(row_max - softmax.safe_max(new_max))
         row_max, row_sum = new_max, tl.fma(row_sum, rescale, softmax.row_sums(p))
-        acc = _dot(p.to(v_tile.dtype), v_tile, acc * rescale[:, None])
+        acc = dot(p.to(v_tile.dtype), v_tile, acc * rescale[:, None])
     if COMBINES:
         return softmax.combine(total_acc, total_max, total_sum, acc, row_max, row_sum)
     else:

@@ -6,7 +6,7 @@ from pmpp.core.card import Card
 from pmpp.core.errors import Unsupported
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
-from pmpp.ops.attention.cuda import ARCH, _name, _Steps
+from pmpp.ops.attention.cuda import ARCH, Steps, dtype_name
 from pmpp.problems.attention import AttentionProblem
 from pmpp.problems.attention_backward import BackwardProblem
 
@@ -29,7 +29,7 @@ def plan(problem: BackwardProblem, card: Card) -> Plan:
     if head_dim == 256 and x.mask_dtype == torch.float32:
         raise Unsupported("its gradients take a mask in fp32 only with heads of up to 128 columns")
     block_rows = _BLOCK_ROWS[head_dim]
-    steps, dtype = _Steps(), _name(x.dtype)
+    steps, dtype = Steps(), dtype_name(x.dtype)
     query_rows, key_rows = (x.batches, x.heads, x.queries), (x.batches, x.key_heads, x.keys)
     buffers, strides = {"mask": Buffer("mask")}, {}
     for name, tensor, shape, kind in (

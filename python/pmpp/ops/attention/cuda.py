@@ -32,7 +32,7 @@ _L2_DIVISOR = 2
 _MIN_SECTION_PACKS = 8
 
 
-class _Steps:
+class Steps:
     """The steps of a plan so far, and the bytes of scratch that they use."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
     if card.arch != ARCH or problem.dtype == torch.float32:
         raise Unsupported("its attention is for 16-bit dtypes on Hopper")
     problem.require_small_indices()
-    steps, inputs = _Steps(), {name: Buffer(name) for name in ("q", "k", "v", "mask")}
+    steps, inputs = Steps(), {name: Buffer(name) for name in ("q", "k", "v", "mask")}
     copies: dict[str, Any] = {}
     batches, keys = problem.batches, problem.keys
     query_rows = (batches, problem.heads, problem.queries)
@@ -98,7 +98,9 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
     }
     is_decode = _is_decode(problem, schedule["packed_heads"])
     is_biased = problem.has_softcap or problem.mask_dtype not in (None, torch.bool)
-    variant = f"{'decode_' * is_decode}{'biased_' * is_biased}{_name(problem.dtype)}_{head_dim}"
+    variant = (
+        f"{'decode_' * is_decode}{'biased_' * is_biased}{dtype_name(problem.dtype)}_{head_dim}"
+    )
     for start, size in problem.value_slices:
         out = Buffer("out", start * problem.out_dtype.itemsize)
         v = inputs["v"]._replace(offset=inputs["v"].offset + start * problem.dtype.itemsize)
@@ -116,7 +118,9 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
         buffers = [*results, *{**inputs, "v": v}.values(), extents, *map(Buffer, problems.INDICES)]
         steps.steps.append(Step(f"attention_{variant}", buffers, {**output, **settings}))
         if has_combine:
-            steps.steps.append(Step(f"attention_combine_{_name(problem.dtype)}", results, output))
+            steps.steps.append(
+                Step(f"attention_combine_{dtype_name(problem.dtype)}", results, output)
+            )
     return Plan(steps.steps, steps.scratch)
 
 
@@ -124,7 +128,7 @@ def plan_scan(problem: MaskProblem, card: Card) -> Plan:
     """The mask scan alone, for several calls of attention to share."""
     if card.arch != ARCH:
         raise Unsupported("its attention is for Hopper")
-    steps, mask = _Steps(), Buffer("mask")
+    steps, mask = Steps(), Buffer("mask")
     if problem.mask.column != 1:
         mask, dense = steps.copy(
             "mask", problem.mask, (*problem.shape, problem.keys), problem.dtype
@@ -159,17 +163,14 @@ def _keys(problem: AttentionProblem) -> Settings:
     }
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _mask(
-    problem: AttentionProblem, mask: Buffer, steps: _Steps, card: Card | None = None
+    problem: AttentionProblem, mask: Buffer, steps: Steps, card: Card
 ) -> tuple[Settings, Buffer]:
-    """The mask's settings, and the buffer of its rows' extents. Adds a scan if one is needed.
-
-    Without a card, that scan finds only the extents, and not the sequences.
-    """
+    """The mask's settings, and the buffer of its rows' extents. Adds a scan if one is needed."""
     if problem.mask is None:
         return {"mask_bytes": 0}, mask
     scan, extents = problem.scan, Buffer("extents")
@@ -183,11 +184,9 @@ def _mask_settings(scan: MaskProblem) -> Settings:
     return {"mask_bytes": scan.dtype.itemsize, "mask": scan.mask[:3], "mask_shape": scan.shape}
 
 
-def _scan(
-    scan: MaskProblem, mask: Buffer, extents: Buffer, steps: _Steps, card: Card | None
-) -> None:
+def _scan(scan: MaskProblem, mask: Buffer, extents: Buffer, steps: Steps, card: Card) -> None:
     (batches, heads, rows), sequence_ctas = scan.shape, 0
-    if card and rows > 1:  # They share a matrix's keys, a warp's worth at a time.
+    if rows > 1:  # They share a matrix's keys, a warp's worth at a time.
         sequence_ctas = min(ceil_div(card.num_sms, batches * heads), ceil_div(scan.keys, 32))
     settings: Settings = {
         **_mask_settings(scan),
@@ -198,7 +197,7 @@ def _scan(
         "fills_lists": extents.name == "out",
     }
     buffers = [mask, extents, Buffer("seqused_k"), steps.reserve(4 * scan.scratch_words)]
-    steps.steps.append(Step(f"attention_scan_{_name(scan.dtype)}", buffers, settings))
+    steps.steps.append(Step(f"attention_scan_{dtype_name(scan.dtype)}", buffers, settings))
 
 
 def _is_decode(problem: AttentionProblem, packed_heads: int) -> bool:
