@@ -166,8 +166,8 @@ def _promises(case, memory, results, device):
 
 
 def _draw_mask(draws):
-    shape = [draws.randint(1, 3), draws.randint(1, 3), draws.size(draws.choice([20, 1500]) if draws.on_gpu else 12)]
-    shape.append(draws.size(700 if shape[2] < 100 else 60))
+    rows = draws.size(draws.choice([20, 1500]) if draws.on_gpu else 12)
+    shape = [draws.randint(1, 3), draws.randint(1, 3), rows, draws.size(700 if rows < 100 else 60)]
     mask = draws.input(
         shape[draws.randrange(4) :], draws.choice([torch.bool, *draws.usable(DTYPES)])
     )

@@ -98,9 +98,8 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
     }
     is_decode = _is_decode(problem, schedule["packed_heads"])
     is_biased = problem.has_softcap or problem.mask_dtype not in (None, torch.bool)
-    variant = (
-        f"{'decode_' * is_decode}{'biased_' * is_biased}{dtype_name(problem.dtype)}_{head_dim}"
-    )
+    element = dtype_name(problem.dtype)
+    variant = f"{'decode_' * is_decode}{'biased_' * is_biased}{element}_{head_dim}"
     for start, size in problem.value_slices:
         out = Buffer("out", start * problem.out_dtype.itemsize)
         v = inputs["v"]._replace(offset=inputs["v"].offset + start * problem.dtype.itemsize)
@@ -118,9 +117,7 @@ def plan(problem: AttentionProblem, card: Card) -> Plan:
         buffers = [*results, *{**inputs, "v": v}.values(), extents, *map(Buffer, problems.INDICES)]
         steps.steps.append(Step(f"attention_{variant}", buffers, {**output, **settings}))
         if has_combine:
-            steps.steps.append(
-                Step(f"attention_combine_{dtype_name(problem.dtype)}", results, output)
-            )
+            steps.steps.append(Step(f"attention_combine_{element}", results, output))
     return Plan(steps.steps, steps.scratch)
 
 
