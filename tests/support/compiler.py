@@ -28,6 +28,7 @@ _ON_CPU = {
     "neg": lambda x: ops.neg(x),
     "abs": lambda x: ops.abs(x),
     "add.rn": lambda a, b: ops.add(a, b),
+    "sub.rn": lambda a, b: ops.sub(a, b),
     "mul.rn": lambda a, b: ops.mul(a, b),
     "div.rn": lambda a, b: ops.truediv(a, b),
     "fma.rn": _wide(lambda a, b, c: ops.add(ops.mul(a, b), c)),
@@ -39,8 +40,17 @@ _ON_CPU = {
     "max.NaN": lambda a, b: ops.maximum(a, b),
     "min.NaN": lambda a, b: ops.minimum(a, b),
     "cvt.rmi.f32": lambda x: ops.floor(x),
+    "cvt.rn.bf16x2": lambda x, zero: ops.to_dtype(
+        arithmetic.narrowed(x, torch.bfloat16), torch.float32
+    ),
     "cvt.rni.f32": lambda x: ops.round(x),
 }
+
+
+def _sum_in_fp32(a, b, dtype):
+    """Inductor's C++ has no 16-bit arithmetic."""
+    a, b = (arithmetic.as_stored(each, torch.float32, dtype) for each in (a, b))
+    return arithmetic.rounded(ops.add(a, b), dtype)
 
 
 @pytest.fixture
@@ -49,6 +59,7 @@ def device(monkeypatch):
     monkeypatch.setattr(nodes, "DEVICE_TYPE", DEVICE)
     if not ON_GPU:
         monkeypatch.setattr(arithmetic, "_instruction", lambda name, values: _ON_CPU[name](*values))
+        monkeypatch.setattr(arithmetic, "packed_sum", _sum_in_fp32)
         # Inductor's C++ would undo a cast to 16 bits and back, which its Triton keeps.
         monkeypatch.setattr(CppKernel, "cache_dtype_convert", lambda *args: None)
     # The key of a graph on disk does not know of these changes.

@@ -23,17 +23,35 @@ def _instruction(name: str, values: list[Value]) -> Value:
     return ops.inline_asm_elementwise(
         *values,
         asm=f"{name}.f32 {registers};",
-        constraints="=f" + ",f" * len(values),
+        constraints="=r" + ",f" * len(values),
         dtype=FP32,
     )
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
-    """`value` as a tensor of `dtype` would hold it, widened to fp32 again."""
-    value = ops.to_dtype(value, FP32)
+    """An fp32 `value` as a tensor of `dtype` would hold it, widened to fp32 again."""
     if dtype == FP32:
         return value
-    return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), FP32)
+    if dtype == torch.bfloat16:
+        # A bf16 with a zero packed below it is its own fp32. The plain cast is four times slower.
+        return ptx("cvt.rn.bf16x2", value, 0)
+    return ops.to_dtype(narrowed(value, dtype), FP32)
+
+
+def widened(value: Value, own: torch.dtype | None) -> Value:
+    """In fp32. A needless cast is left out, since Inductor splits loops that have many steps."""
+    return value if own == FP32 else ops.to_dtype(value, FP32)
+
+
+def packed_sum(a: Value, b: Value, dtype: torch.dtype) -> Value:
+    """Adds in 16 bits, two elements to an instruction. The bits are those of a rounded fp32 sum."""
+    total = ops.add(narrowed(a, dtype), narrowed(b, dtype))
+    return ops.to_dtype(narrowed(total, dtype), FP32)
+
+
+def narrowed(value: Value, dtype: torch.dtype) -> Value:
+    """`value` in a 16-bit register."""
+    return ops.to_dtype(value, dtype, use_compute_types=False)
 
 
 def as_stored(value: Value, own: torch.dtype, dtype: torch.dtype) -> Value:
@@ -41,8 +59,8 @@ def as_stored(value: Value, own: torch.dtype, dtype: torch.dtype) -> Value:
 
     Inductor would drop the rounding of a constant or an index, which the `mov` hides from it.
     """
-    value = ptx("mov", ops.to_dtype(value, FP32))
+    value = ops.to_dtype(value, FP32)
     for each in dict.fromkeys((own, dtype)):
         if each in (torch.float16, torch.bfloat16):
-            value = rounded(value, each)
+            value = rounded(ptx("mov", value) if each == torch.float16 else value, each)
     return value

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from pmpp.compiler import nodes
-from pmpp.compiler.arithmetic import FP32, as_stored, ptx, rounded
+from pmpp.compiler.arithmetic import FP32, as_stored, ptx, rounded, widened
 from pmpp.compiler.nodes import FLOATS, HALVES, aten, prims, value
 from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.invariance.warning import warn_once
@@ -214,14 +214,16 @@ def _arithmetic_lowering(node: Node) -> Lowering | None:
     names = [name for name in ("self", "other", "min", "max", "alpha") if name in given]
     # As in torch, a tensor on the GPU is first cast to the result's dtype, and a number is not.
     fakes = [value(given[name]) for name in names]
-    needs_cast = [nodes.is_on_gpu(each) and each.dtype != result.dtype for each in fakes]
+
+    def read(operand: Value, fake: Any) -> Value:
+        if nodes.is_on_gpu(fake) and fake.dtype != result.dtype:
+            return as_stored(operand, FP32, result.dtype)
+        return widened(
+            operand, FP32 if type(fake) in (int, float) else getattr(fake, "dtype", None)
+        )
 
     def body(*operands: Value) -> Value:
-        widened = (
-            as_stored(each, FP32, result.dtype) if is_cast else ops.to_dtype(each, FP32)
-            for each, is_cast in zip(operands, needs_cast, strict=True)
-        )
-        return rounded(formula(*widened), result.dtype)
+        return rounded(formula(*map(read, operands, fakes)), result.dtype)
 
     def lower(node: Node, *args: Any, **kwargs: Any) -> Box:
         boxes = given | dict(zip(given, args, strict=False)) | kwargs

@@ -5,14 +5,15 @@ An op with no neighbour to fuse with, or with a named back end, stays a call of 
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from pmpp.compiler import nodes
+from pmpp.compiler import arithmetic, nodes
 from pmpp.compiler.arithmetic import FP32, as_stored, ptx, rounded
-from pmpp.compiler.nodes import FLOATS, aten, pmpp, value
+from pmpp.compiler.nodes import FLOATS, HALVES, aten, pmpp, value
 from pmpp.problems.grayscale import luma_for
 from pmpp.torch_private import inductor
 from pmpp.torch_private.inductor import Box, Lowering, Value, ops
@@ -52,24 +53,41 @@ def _tensors(node: Node) -> list[Node]:
     return [each for each in node.all_input_nodes if isinstance(value(each), torch.Tensor)]
 
 
+def _is_loaded(operand: Any) -> bool:
+    """Whether the loop reads its elements from memory, where they are already rounded."""
+    return nodes.producer(operand).op == "placeholder"
+
+
 def _reader(operand: Any, dtype: torch.dtype) -> Callable[[Value], Value]:
     """Gives an element as the op's kernel would read it, cast to `dtype` and widened to fp32."""
     own = value(operand).dtype
     if not nodes.is_on_gpu(value(operand)):  # As in torch, a 0-dim CPU operand is not cast.
         dtype = FP32
-    if nodes.producer(operand).op == "placeholder" and dtype in (own, FP32):
+    if _is_loaded(operand) and dtype in (own, FP32):
         return lambda loaded: ops.to_dtype(loaded, FP32)
     return lambda computed: as_stored(computed, own, dtype)
 
 
 def _vadd(node: Node, a: Box, b: Box, *, alpha: Any = 1, **_: Any) -> Box:
-    dtype = value(node).dtype
+    dtype, fakes = value(node).dtype, [value(each) for each in node.args]
+    is_plain = type(alpha) in (int, float) and alpha == 1
+    if is_plain and dtype in HALVES and all(nodes.is_on_gpu(x) and x.dtype == dtype for x in fakes):
+        return inductor.pointwise(partial(_add_in_16_bits, node), dtype, a, b)
     read_a, read_b = (_reader(each, dtype) for each in node.args)
 
     def body(a: Value, b: Value, alpha: Value) -> Value:
         return rounded(ptx("fma.rn", read_b(b), alpha, read_a(a)), dtype)
 
     return inductor.pointwise(body, dtype, a, b, alpha)
+
+
+def _add_in_16_bits(node: Node, *operands: Value) -> Value:
+    """The `mov` keeps a computed operand's last product from being contracted with the sum."""
+    a, b = (
+        x if _is_loaded(each) else ptx("mov", ops.to_dtype(x, FP32))
+        for x, each in zip(operands, node.args, strict=True)
+    )
+    return arithmetic.packed_sum(a, b, value(node).dtype)
 
 
 def _integer_vadd(node: Node, a: Box, b: Box, **_: Any) -> Box:
