@@ -139,6 +139,26 @@ def test_norms_and_reductions(device, dynamic):  # noqa: F811
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_means_of_extreme_values(device, dtype):  # noqa: F811
+    limits, inf = torch.finfo(dtype), math.inf
+    x = torch.randn(16, 300) * torch.logspace(-45, 37, 16, dtype=torch.float64)[:, None]
+    x = x.clamp(limits.min, limits.max).to(dtype)
+    special = [[inf], [-inf], [inf, -inf], [math.nan], [math.nan, inf], [limits.max, limits.min]]
+    rows = [torch.cat([torch.tensor(each), torch.randn(300 - len(each))]) for each in special]
+    rows += [torch.full((300,), each) for each in (inf, -inf, -0.0, -3.0, limits.max)]
+    x = torch.cat([x, torch.stack(rows).to(dtype)]).to(device)
+
+    def run(x):
+        return x.mean(1), x.T.mean(0, dtype=torch.float32), x.float().pow(2).mean(1, keepdim=True)
+
+    with pmpp.batch_invariant():
+        (found, calls), expected = compiled(run, x), run(x)
+    assert "\n".join(differences(("rows", "columns", "squares"), found, expected)) == ""
+    assert calls == []
+
+
+@pytest.mark.slow
 def test_what_cannot_have_eagers_bits_warns(device):  # noqa: F811
     x = torch.randn(4, 8, device=device)
     with pmpp.batch_invariant(), pytest.warns(RuntimeWarning, match="random numbers"):

@@ -9,6 +9,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pmpp.core.card import card_of
+from pmpp.core.sizes import holds
+from pmpp.problems.reduce import MAX_FIXED_POINT_MEAN
 from pmpp.torch_private import inductor
 from pmpp.torch_private.dispatch import Overload
 
@@ -81,8 +83,18 @@ def is_elementwise(node: Node) -> bool:
     return is_fusible and is_on_gpu(value(node))
 
 
+def is_fusible_mean(node: Node) -> bool:
+    """Whether this is a mean of the mode's that is summed in fixed point, and so in any order."""
+    if node.target is not pmpp._reduce.default:
+        return False
+    given, x = inductor.arguments(node), value(node.args[0])
+    is_mean = (given["kind"], given["backend"]) == ("mean", "auto") and is_on_gpu(x)
+    return is_mean and holds(x.shape[given["dim"]] <= MAX_FIXED_POINT_MEAN)
+
+
 def _fuses_its_input(node: Node) -> bool:
-    return is_elementwise(node) or getattr(node.target, "overloadpacket", None) in _FUSED_CONSUMERS
+    is_listed = getattr(node.target, "overloadpacket", None) in _FUSED_CONSUMERS
+    return is_listed or is_elementwise(node) or is_fusible_mean(node)
 
 
 def has_fused_consumer(node: Node) -> bool:

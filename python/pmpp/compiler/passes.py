@@ -6,14 +6,16 @@ from pathlib import Path
 
 from torch.fx import Graph
 
-from pmpp.compiler import copies, eager_bits, epilogues, inlining, masks, shared_inputs
+from pmpp.compiler import copies, eager_bits, epilogues, inlining, masks, means, shared_inputs
 from pmpp.invariance.state import is_batch_invariant_enabled
 from pmpp.torch_private import inductor
 
 
 def install() -> None:
     inductor.add_pass(rewrite)
-    inductor.add_lowerings(lambda node: inlining.lowering(node) or eager_bits.lowering(node))
+    inductor.add_lowerings(
+        lambda node: inlining.lowering(node) or means.lowering(node) or eager_bits.lowering(node)
+    )
     inductor.keep_whole(is_batch_invariant_enabled, eager_bits.keeps_whole)
     # A graph on disk is found by what was traced, which the routes and the passes come after.
     inductor.add_to_cache_keys(lambda: (_digest_of_sources(), is_batch_invariant_enabled()))

@@ -12,9 +12,6 @@ from pmpp.invariance.forms import route_in_place, route_out
 from pmpp.invariance.native import has_library
 from pmpp.invariance.routes import DTYPES, Level, is_exact, require_dtype, route
 from pmpp.ops.reduce.cuda import MAX_RANK
-from pmpp.ops.reduce.formula import fixed_point_mean
-from pmpp.problems.reduce import MAX_FIXED_POINT_MEAN
-from pmpp.torch_private.overrides import is_traced
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -53,11 +50,6 @@ def reduce(
 def _along(
     kind: str, dtype: torch.dtype, parameter: float, x: Tensor, dim: int, keepdim: bool = False
 ) -> Tensor:
-    if is_traced(x) and kind == "mean" and holds(x.shape[dim] <= MAX_FIXED_POINT_MEAN):
-        result = fixed_point_mean(x.float(), dim).to(dtype)
-        return (result if keepdim else result.squeeze(dim)).clone(
-            memory_format=torch.contiguous_format
-        )
     return torch.ops.pmpp._reduce.default(
         x,
         kind=kind,

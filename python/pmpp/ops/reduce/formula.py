@@ -27,8 +27,7 @@ def tree_sum(terms: torch.Tensor) -> torch.Tensor:
 def fixed_point_mean(x: torch.Tensor, dim: int) -> torch.Tensor:
     """Of fp32 values, with `dim` kept. They are summed as integers, in units set by the largest.
 
-    The order of that sum does not matter, so Inductor may fuse it with its neighbours. A norm layer
-    is then one kernel, where around an opaque reduction it would be three.
+    The order of that sum does not matter, so `compiler/means.py` can fuse it with its neighbours.
     """
     highest, lowest = x.amax(dim, keepdim=True), x.amin(dim, keepdim=True)
     largest = torch.maximum(highest.abs(), lowest.abs())
