@@ -127,7 +127,7 @@ FAMILIES = {
         {
             **_general(_SIXTEEN_BIT, (64, 32, 256), (64, 64, 128), (64, 128, 64)),
             **_general(_SIXTEEN_BIT, (64, 192, 64), (64, 256, 64), (128, 128, 64)),
-            **_general(_SIXTEEN_BIT, (64, 256, 64), shifted=True),
+            **_general(_SIXTEEN_BIT, (64, 192, 64), (64, 256, 64), shifted=True),
             **_general(["bf16x3"], (64, 32, 64), (64, 128, 64)),
             **_general(["tf32"], (64, 64, 32), (64, 256, 32)),
         },

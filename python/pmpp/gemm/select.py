@@ -94,13 +94,12 @@ def _is_aligned_16_bit(product: Product, card: Card) -> bool:
 
     This kernel does not overlap a consumer's epilogue with its own next tile.
     """
-    results_per_sm = product.batch_size * product.m * product.n // card.num_sms
     if product.residual:  # sm90_general loads it during the mainloop, which pays for many rows.
         is_slow = product.batch_size * product.m > 256
-    elif product.activation:
-        is_slow = product.m >= 256 and product.k <= 4096 and results_per_sm > 128 * 192
-    else:  # In a batch the operands come from DRAM too, and every tile waits for them.
-        is_slow = product.batch_size > 1 and product.k <= 128 and results_per_sm > 8 * 128 * 256
+    else:
+        has_many_tiles = product.batch_size * product.m * product.n > 128 * 192 * card.num_sms
+        is_short = product.m >= 256 and product.k <= 4096
+        is_slow = bool(product.activation) and has_many_tiles and is_short
     return not is_slow and _suits_swap_ab(product, card)
 
 

@@ -123,6 +123,7 @@ class Consumer {
   __device__ __forceinline__ void mainloop_shifted(Accumulators& acc, const KSlice& slice,
                                                    int inner) {
     const int shift = params_.a_skew.shift(inner);
+    [[maybe_unused]] Accumulators total = {};
 #pragma unroll 1
     for (int step = slice.first; step < slice.first + slice.steps; ++step, pipeline_.advance()) {
       pipeline_.consumer_wait();
@@ -133,6 +134,14 @@ class Consumer {
       params_.loads[1].transposed ? stage().template multiply_registers<true>(acc, a)
                                   : stage().template multiply_registers<false>(acc, a);
       release(pipeline_.empty());
+      if (Shape::kCanReduceInCta && ((step + 1) & (params_.chunk_steps - 1)) == 0) {
+#pragma unroll
+        for (int i = 0; i < Shape::kAccumulators; ++i) total[i] += acc[i], acc[i] = 0.f;
+      }
+    }
+    if constexpr (Shape::kCanReduceInCta) {
+#pragma unroll
+      for (int i = 0; i < Shape::kAccumulators; ++i) acc[i] += total[i];
     }
   }
 

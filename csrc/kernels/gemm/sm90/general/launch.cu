@@ -37,6 +37,7 @@ Params read_params(const Settings& settings) {
           get("k_steps"),
           get("last_steps"),
           Divider(get("slices")),
+          get("chunk_steps"),
           get("stages"),
           get("stage_bytes"),
           get("prefetch"),

@@ -38,6 +38,8 @@ struct Shape {
   static_assert(kAccumulators <= 128, "the epilogue needs the other registers");
   // Whether a finished tile is stored during the next tile's main loop.
   static constexpr bool kOverlapsEpilogue = Format::kIs16Bit && !kShifts;
+  // Whether a second set of accumulators can add up the chunks of K, in place of split-K.
+  static constexpr bool kCanReduceInCta = kShifts && kAccumulators <= 96;
   // Whether consumers need more than an even share of the register file.
   static constexpr bool kUsesSetmaxnreg = kAccumulators * Format::kComponents > 64;
 };
@@ -87,6 +89,7 @@ struct Params {
   int ping_pong;            // two consumers take whole tiles in turn, instead of half of each
   int k_steps, last_steps;  // stages in a split-K slice, and in the last
   Divider slices;           // the outer batch index counts these fastest
+  int chunk_steps;          // stages in a chunk for the in-CTA reduction, a power of two; else 0
   int stages, stage_bytes;
   int prefetch;  // stages that are prefetched into L2 before the PDL wait
   int staging_offset, staging_buffers, barrier_offset;

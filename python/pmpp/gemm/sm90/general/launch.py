@@ -10,7 +10,7 @@ from pmpp.gemm.packing import Scratch, is_transposed
 from pmpp.gemm.product import ACTIVATIONS, K_BLOCK_BYTES, Product, View
 from pmpp.gemm.sm90.general.tiling import Tiling
 from pmpp.gemm.sm90.general.tma_load import stage_bytes, tensor_map, tma_load
-from pmpp.gemm.split_k import in_slices, slice_length
+from pmpp.gemm.split_k import in_slices
 
 MAX_STAGES = 32
 BARRIER_BYTES = 16 * MAX_STAGES
@@ -56,7 +56,7 @@ def store_for(product: Product) -> Store:
 
 
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    slice_k = slice_length(product, tiling.splits, tiling.stage_k)
+    slice_k = tiling.slice_k(product)
     return in_slices(
         product, slice_k, scratch, lambda each, slices: _step(each, tiling, card, slice_k, slices)
     )
@@ -92,6 +92,7 @@ def _step(product: Product, tiling: Tiling, card: Card, slice_k: int, slices: in
         "k_steps": k_steps,
         "last_steps": ceil_div(product.k - (slices - 1) * slice_k, stage_k),
         "slices": slices,
+        "chunk_steps": product.chunk // stage_k if tiling.reduces_in_cta else 0,
         "stages": memory.stages,
         "stage_bytes": memory.stage_bytes,
         "prefetch": min(2 if memory.stage_bytes <= SMALL_STAGE_BYTES else 1, k_steps),

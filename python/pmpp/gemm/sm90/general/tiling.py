@@ -6,7 +6,8 @@ from typing import NamedTuple
 from pmpp.core.card import Card
 from pmpp.gemm.product import Product
 from pmpp.gemm.sm90.hardware import max_clusters
-from pmpp.gemm.split_k import max_splits
+from pmpp.gemm.split_k import max_splits, slice_length
+from pmpp.problems.matmul import RADIX
 
 
 class Tiling(NamedTuple):
@@ -22,6 +23,14 @@ class Tiling(NamedTuple):
     #: The CTAs of a cluster along M, which share `b`, and along N, which share `a`.
     cluster: tuple[int, int] = (1, 1)
     splits: int = 1
+    #: Whether a CTA adds up the chunks of K itself, so that there are no partials.
+    reduces_in_cta: bool = False
+
+    def slice_k(self, product: Product) -> int:
+        """The terms that a CTA sums for one tile."""
+        if self.reduces_in_cta:
+            return RADIX * product.chunk
+        return slice_length(product, self.splits, self.stage_k)
 
     @property
     def height(self) -> int:
@@ -49,7 +58,6 @@ _16_BIT = (
     Tiling(64, 128, 64, consumers=2),
     Tiling(64, 192, 64, cluster=(4, 1)),
     Tiling(64, 192, 64, consumers=2),
-    Tiling(64, 192, 64, consumers=2, ping_pong=True),
     Tiling(64, 256, 64, consumers=2),
     Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),
     Tiling(128, 128, 64, consumers=2, ping_pong=True),
@@ -71,18 +79,22 @@ TILINGS = {
         Tiling(64, 256, 32, consumers=2, cluster=(2, 1)),
     ),
 }
-#: For a skewed `a`, whose rows the consumers shift into place. Each row takes two requests to L2,
-#: so multicast pays.
-SHIFTED = (Tiling(64, 256, 64, consumers=2, cluster=(2, 1)),)
+#: For a skewed `a`, whose rows the consumers shift into place.
+SHIFTED = (
+    Tiling(64, 192, 64, consumers=2, cluster=(1, 2), reduces_in_cta=True),
+    Tiling(64, 256, 64, consumers=2),
+)
 
 
 def candidates(product: Product, card: Card) -> Iterator[Tiling]:
     """Every tiling that can compute `product`. Ping-pong cannot take K in slices."""
     most = 1 if product.margin else max_splits(product)
     for tiling in SHIFTED if product.a.boundary else TILINGS[product.format]:
+        if tiling.reduces_in_cta and product.k > RADIX * product.chunk:
+            continue
         if product.k <= product.chunk or not tiling.ping_pong:
             yield tiling
-        if most > 1 and not tiling.ping_pong:
+        if most > 1 and not (tiling.ping_pong or tiling.reduces_in_cta):
             room = max_clusters(tiling.cluster_size, card) // product.tiles(tiling.cluster_tile)
             if room > 1:
                 yield tiling._replace(splits=min(room, most))
