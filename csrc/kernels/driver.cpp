@@ -10,7 +10,6 @@
 namespace pmpp {
 namespace {
 
-constexpr int kDriverApiVersion = 12000;
 constexpr int kDefaultSharedBytes = 48 << 10;
 
 [[noreturn]] void fail(const char* what, const char* reason) {
@@ -32,11 +31,10 @@ void check(CUresult status, const char* what) {
   fail(what, reason ? reason : "unknown driver error");
 }
 
-void* driver_function(const char* name) {
+void* driver_function(const char* name, int version) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, kDriverApiVersion, cudaEnableDefault),
-        name);
+  check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault), name);
 #else
   check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
 #endif

@@ -12,7 +12,8 @@ namespace pmpp {
 void check(cudaError_t status, const char* what);
 void check(CUresult status, const char* what);
 
-void* driver_function(const char* name);
+// In the form that it has in that version of CUDA, which the driver must support.
+void* driver_function(const char* name, int version = 12000);
 
 #define PMPP_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&name)>(::pmpp::driver_function(#name))
 

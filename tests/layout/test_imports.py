@@ -117,6 +117,7 @@ def test_only_one_package_uses_private_names():
 @pytest.mark.parametrize("name", [name for name in TREES if name.startswith("torch_private.")])
 def test_this_torch_has_each_private_name(name):
     """Those inside functions too, which would otherwise fail only when they are called."""
+    importlib.import_module("torch._inductor.compile_fx")  # pmpp imports its hooks only after this.
     module = importlib.import_module(f"pmpp.{name}")
     assert module.__doc__, "it has to say why no public name will do"
     for used in private_names(TREES[name]):

@@ -12,7 +12,7 @@ extern "C" {
 void *cuLaunchKernelEx_stand_in, *cuTensorMapEncodeTiled_stand_in;
 }
 
-void* driver_function(const char* name) {
+void* driver_function(const char* name, int) {
   const bool is_launch = name == std::string("cuLaunchKernelEx");
   return is_launch ? cuLaunchKernelEx_stand_in : cuTensorMapEncodeTiled_stand_in;
 }

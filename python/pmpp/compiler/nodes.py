@@ -42,9 +42,9 @@ def is_on_gpu(tensor: Any) -> bool:
 
 
 def runs_on_wgmma(call: Node) -> bool:
-    """Whether a product or attention takes the CUDA kernels for 16 bits on Hopper.
+    """Whether a product takes the CUDA kernels for 16 bits on Hopper.
 
-    Only those join products, round an epilogue step by step, or read a mask's extents.
+    Only those join products, or round an epilogue step by step.
     """
     x, backend = value(call.args[0]), inductor.arguments(call)["backend"]
     is_on_hopper = is_on_gpu(x) and card_of(x.device).arch == 90

@@ -101,6 +101,11 @@ def arguments(node: Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
+def hint(size: int | torch.SymInt) -> int | None:
+    """The value that a size had when it was traced. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
 def mutates(op: Overload) -> bool:
     return op._schema.is_mutable
 
