@@ -63,7 +63,7 @@ def _combo_kernels() -> dict[str, Any]:
 
 
 def _has_short_rows(kernel: Any) -> bool:
-    """A persistent reduction loads such a row once, where a looped one waits for L2 in each pass."""
+    """A persistent reduction loads such a row once. A looped one waits for L2 in each pass."""
     features = kernel.features
     is_short = V.graph.sizevars.statically_known_leq(features.reduction_numel, _MAX_PERSISTENT_ROW)
     is_by_rows = kernel.inside_reduction and features.get_reduction_hint() == ReductionHint.INNER
