@@ -35,6 +35,7 @@ ALLOWED = {
 NOT_TORCHS = re.compile(
     r"_(replace|asdict|fields|make"
     r"|init_handles"
+    r"|attn_implementation|original_attn_impl|supports_(sdpa|flash_attn|attention_backend)"
     r"|experts_implementation.*|.*apply_gate|can_use_grouped_mm|CACHED_LAYER|get_layer_memoize)"
 )
 

@@ -1,5 +1,10 @@
 """Small `transformers` models from their configs, and the ways to run a sequence through one."""
 
+import contextlib
+import itertools
+import random
+from unittest import mock
+
 import pytest
 import torch
 
@@ -75,14 +80,31 @@ RECURRENT = {
         **{"mamba_d_ssm": 256, "mamba_n_heads": 32, "mamba_d_head": 8, "mamba_d_state": 16},
     },
 }
+_SLIDING = {**_DECODER, "layer_types": ["sliding_attention", "full_attention"]}
+#: Decoders with a sliding window, and with sinks, a soft cap or heads of 512.
+WINDOWED = {
+    "mistral": _DECODER,
+    "gemma2": {**_SLIDING, "attn_logit_softcapping": 1.5},
+    "gemma4_text": {
+        **_SLIDING,
+        **{"global_head_dim": 512, "hidden_size_per_layer_input": 0},
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+    "gpt_oss": {**_SLIDING, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
 
 
-def build(name, dtype, device, **changes):
+def build(name, dtype, device, window=None, **changes):
     transformers = pytest.importorskip("transformers")
     tokens = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0} if name != "vit" else {}
-    settings = {**(CONFIGS | MIXTURES | RECURRENT)[name], **tokens, **changes}
+    own = (
+        {**WINDOWED[name], "sliding_window": window}
+        if window
+        else (CONFIGS | MIXTURES | RECURRENT)[name]
+    )
+    settings = {**own, **tokens, **changes}
     config = transformers.AutoConfig.for_model(name, **settings)
-    is_decoder = name in (*DECODERS, *MIXTURES, *RECURRENT)
+    is_decoder = name in (*DECODERS, *MIXTURES, *RECURRENT, *WINDOWED)
     auto = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModel
     with torch.device(device):
         model = auto.from_config(config, dtype=dtype).eval()
@@ -90,6 +112,8 @@ def build(name, dtype, device, **changes):
         for key, parameter in model.named_parameters():
             if key.endswith("bias"):
                 parameter.normal_(0, 0.1)
+            elif key.endswith("sinks"):
+                parameter.normal_()
     return model
 
 
@@ -109,9 +133,50 @@ def padded(rows, side, extra=0):
         start = {"left": room, "right": 0, "both": room // 2}[side]
         places.append((index, slice(start, start + len(row))))
         tokens[places[-1]] = row
+    return _batch(tokens), places
+
+
+def packed(rows):
+    """One row that holds them all, as `DataCollatorWithFlattening` makes it, and their slices."""
+    ends = list(itertools.accumulate(map(len, rows)))
+    positions = torch.cat([torch.arange(len(row), device=row.device) for row in rows])
+    places = [(0, slice(end - len(row), end)) for row, end in zip(rows, ends, strict=True)]
+    return {"input_ids": torch.cat(rows)[None], "position_ids": positions[None]}, places
+
+
+def with_holes(rows, extra):
+    """Like `padded`, with a row's tokens strewn among its padding. The last slot has a token."""
+    width = max(map(len, rows)) + extra
+    tokens, places = rows[0].new_zeros(len(rows), width), []
+    for index, row in enumerate(rows):
+        places.append((index, [*sorted(random.sample(range(width - 1), len(row) - 1)), width - 1]))
+        tokens[places[-1]] = row
+    return _batch(tokens), places
+
+
+def _batch(tokens):
     mask = (tokens != 0).long()
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    return {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}, places
+    return {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+
+
+def generate_batch(model, rows, new_tokens, page=256, keep=False, **settings):
+    """Each request's greedy tokens and their log-probabilities, by continuous batching."""
+    import transformers
+
+    config = transformers.ContinuousBatchingConfig
+    page_size = "page_size" if hasattr(config, "page_size") else "block_size"
+    settings = {page_size: page, "num_blocks": 64, "max_batch_tokens": 512, **settings}
+    # Each call ends with a collection, which takes a second and only matters for CUDA graphs.
+    with contextlib.nullcontext() if rows[0].is_cuda else mock.patch("gc.collect"):
+        results = model.generate_batch(
+            [row.tolist() for row in rows],
+            transformers.GenerationConfig(max_new_tokens=new_tokens, eos_token_id=-1),
+            config(return_logprobs=True, **settings),
+            persistent_manager=keep,
+        )
+    assert [each.error for each in results.values()] == [None] * len(rows)
+    return [(each.generated_tokens, each.logprobs) for each in results.values()]
 
 
 def new_cache(model, kind, length):

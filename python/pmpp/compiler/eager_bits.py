@@ -113,6 +113,8 @@ def keeps_whole(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
     A 0-dim call is not. It may be in a function, such as `score_mod`, that only Inductor lowers.
     """
+    if op is aten.embedding_dense_backward.default:  # Its decomposition adds with atomics.
+        return nodes.is_on_gpu(args[0])
     if is_in_backward() or not _is_functional(op):
         return False
     tensors = [each for each in inductor.leaves(args) if nodes.is_on_gpu(each) and each.dim()]
@@ -142,6 +144,8 @@ def _warn(name: str) -> None:
 
 def lowering(node: Node) -> Lowering | None:
     op: Any = node.target
+    if inductor.accumulates_at_indices(node) and _is_float_on_gpu(value(node)):
+        return inductor.sorted_index_put if is_batch_invariant_enabled() else None
     # A backward may be compiled outside the mode, and still hold calls that were kept whole.
     if not inductor.expects_decomposed(op):
         if not is_batch_invariant_enabled() or inductor.is_from_backward(node):

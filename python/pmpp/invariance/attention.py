@@ -29,6 +29,19 @@ def scaled_dot_product_attention(
 ) -> Any:
     if reason := why_not(query, key, value, attn_mask, dropout_p, scale, enable_gqa):
         raise Uncovered(reason)
+    return attend(query, key, value, attn_mask, scale, enable_gqa, is_causal=is_causal)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    enable_gqa: bool,
+    **band: bool,
+) -> Any:
+    """Takes any number of axes, and broadcasts them as torch does."""
     if any(holds(x.numel() == 0) for x in (query, key, value)):
         return NotImplemented
     outer = _outer_shape(query, key, value, enable_gqa)
@@ -39,19 +52,36 @@ def scaled_dot_product_attention(
     key_heads = counts[0] if holds(counts[0] == counts[1]) else heads
     q = _as_four_axes(query, batch, heads)
     k, v = _as_four_axes(key, batch, key_heads), _as_four_axes(value, batch, key_heads)
-    if attn_mask is not None and len(batch) > 1:
-        attn_mask = _as_four_axes(attn_mask, batch, _heads(attn_mask))
+    if mask is not None and len(batch) > 1:
+        mask = _as_four_axes(mask, batch, _heads(mask))
+    result = attend_heads(q, k, v, mask, scale, **band)[0]
+    return result if len(outer) == 2 else result.reshape(*outer, *result.shape[2:])
 
+
+def attend_heads(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """pmpp's op, for any scale and for heads of any size up to its largest."""
+    size, value_size = q.shape[3], v.shape[3]
     if scale is None:
-        scale = 1 / math.sqrt(q.shape[3])
+        scale = 1 / math.sqrt(size)
     elif scale <= 0:
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    q, k, v = map(_with_whole_vectors, (q, k, v))
-    attend = torch.ops.pmpp._attention.default
-    result = attend(q, k, v, attn_mask, scale=scale, is_causal=is_causal)[0]
-    if not holds(v.shape[3] == value.shape[-1]):
-        result = result[..., : value.shape[-1]]
-    return result if len(outer) == 2 else result.reshape(*outer, *result.shape[2:])
+    if missing := -int(size) % SIZE_STEP:
+        q, k = pad(q, (0, missing)), pad(k, (0, missing))
+    if missing := -int(value_size) % SIZE_STEP:
+        v = pad(v, (0, missing))
+    result, lse = torch.ops.pmpp._attention.default(q, k, v, mask, scale=scale, **options)
+    return result[..., :value_size] if missing else result, lse
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The casts that autocast gives the operands of torch's attention."""
+    device_type = tensors[0].device.type
+    if not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple(x.to(dtype) if x.dtype in DTYPES else x for x in tensors)
 
 
 def why_not(
@@ -134,8 +164,3 @@ def _as_four_axes(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
 
 def _is_same(first: int, second: int) -> bool:
     return holds(first == second)
-
-
-def _with_whole_vectors(tensor: Tensor) -> Tensor:
-    missing = -int(tensor.shape[3]) % SIZE_STEP
-    return pad(tensor, (0, missing)) if missing else tensor

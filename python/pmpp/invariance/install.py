@@ -12,6 +12,7 @@ import torch
 from pmpp.core import backends
 from pmpp.invariance import (  # noqa: F401
     attention,
+    attention_forms,
     checkpoint,
     compiler,
     convolution,
@@ -19,13 +20,17 @@ from pmpp.invariance import (  # noqa: F401
     folding,
     grouped,
     images,
+    lookups,
     native,
     norm_layers,
     products,
     reductions,
+    state,
     uncovered,
 )
 from pmpp.invariance.routes import ROUTES, Route
+from pmpp.registration.after_import import after_import
+from pmpp.torch_private import attention_forms as torch_forms
 from pmpp.torch_private import overrides
 
 #: The type of device whose kernels are replaced. Tests choose the CPU.
@@ -43,7 +48,7 @@ def install(undo: contextlib.ExitStack) -> None:
         _warn("PMPP_BACKEND is 'torch', so products run on torch's kernels")
     elif DEVICE_TYPE == "cuda":
         _warn_once_without_gpu()
-    _install_routes(undo)
+    _install_routes(ROUTES, undo)
     # These fused paths of `torch.nn` call cuBLAS and torch's attention past the dispatcher.
     mha = torch.backends.mha
     undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -70,18 +75,18 @@ def _warn(text: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _install_routes(undo: contextlib.ExitStack) -> None:
-    overloads = [route.overload for route in ROUTES]
+def _install_routes(routes: list[Route], undo: contextlib.ExitStack) -> None:
+    overloads = [route.overload for route in routes]
     undo.callback(overrides.forget_dispatch, overloads)
     # A composite op's autograd kernel is added first and removed last. With a device kernel alone,
     # another thread's call would record a backward that exists only for nested tensors.
     libraries = {}
     for name in f"Autograd{DEVICE_TYPE.upper()}", DEVICE_TYPE.upper():
-        libraries[name] = torch.library.Library("aten", "IMPL")
+        libraries[name] = torch.library.Library(overloads[0].namespace, "IMPL")
         undo.callback(overrides.remove, libraries[name])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for route in ROUTES:
+        for route in routes:
             keys = dispatch.keys(route, DEVICE_TYPE)
             for name, key in keys.items():
                 _torch_kernels[route, name] = torch.library.get_kernel(route.overload, key)
@@ -98,3 +103,19 @@ def _kernel(route: Route, key: str) -> Callable[..., Any]:
     """Never freed, since a thread may still run it long after the mode has ended."""
     start = functools.partial(native.start_fast_routes, DEVICE_TYPE)
     return functools.partial(dispatch.eager, route, lambda: _torch_kernels[route, key], start)
+
+
+def _install_after(module: str, install: Callable[[contextlib.ExitStack], None]) -> None:
+    """Waits for the program to import `module`, since these import Dynamo, which takes seconds."""
+    after_import(module, lambda: state.add_installer(install))
+
+
+_install_after(torch_forms.VARLEN, lambda undo: _install_routes(attention_forms.routes(), undo))
+_install_after(
+    torch_forms.JAGGED,
+    lambda undo: undo.enter_context(torch_forms.jagged(attention_forms.jagged, DEVICE_TYPE)),
+)
+_install_after(
+    torch_forms.BIAS,
+    lambda undo: undo.enter_context(torch_forms.biased(attention_forms.lower_right, DEVICE_TYPE)),
+)

@@ -131,6 +131,19 @@ def eager_kernel(node: Node, *args: Any, **kwargs: Any) -> Any:
     return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
 
+def accumulates_at_indices(node: Node) -> bool:
+    """Whether this is a form of `index_put` that Inductor would write with atomics."""
+    op: Any = node.target
+    return op._opname.strip("_").endswith("index_put") and bool(arguments(node).get("accumulate"))
+
+
+def sorted_index_put(node: Node, x: Box, indices: Any, values: Box, *_: Any, **__: Any) -> Box:
+    """A lowering of those to torch's own kernel, which sorts the indices."""
+    target = x if mutates(node.target) else lowering.clone(x)  # type: ignore[arg-type]
+    values = lowering.to_dtype(lowering.to_device(values, x.get_device()), x.get_dtype())
+    return lowering.index_put_fallback(target, indices, values, True)
+
+
 def pointwise(body: Callable[..., Value], dtype: torch.dtype, *operands: Any) -> Box:
     """`body` of each element of the operands, broadcast. A number among them is taken in fp32."""
     devices: list[Any] = [each.get_device() for each in operands if isinstance(each, ir.IRNode)]
