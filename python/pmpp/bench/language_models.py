@@ -39,6 +39,13 @@ def _sizes(*sizes: int) -> dict[str, int]:
 LLAMA = Shape("Llama-3.2-1B", "llama", 16, True, _sizes(128256, 2048, 8192, 32, 8, 64))
 QWEN = Shape("Qwen2.5-7B", "qwen2", 28, False, _sizes(152064, 3584, 18944, 28, 4, 128))
 QWEN3 = Shape("12 layers of Qwen3-8B", "qwen3", 12, False, _sizes(151936, 4096, 12288, 32, 8, 128))
+GPT_OSS = Shape(
+    "4 layers of gpt-oss-20b",
+    "gpt_oss",
+    4,
+    False,
+    _sizes(201088, 2880, 2880, 64, 8, 64) | {"num_local_experts": 32, "num_experts_per_tok": 4},
+)
 QWEN_MOE = Shape(
     "Qwen3-30B-A3B",
     "qwen3_moe",

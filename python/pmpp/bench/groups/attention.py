@@ -1,5 +1,6 @@
-"""`scaled_dot_product_attention` in the invariance mode, against the kernel that torch chooses."""
+"""torch's attention functions in the invariance mode, against the kernels that torch chooses."""
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -11,7 +12,7 @@ import pmpp
 from pmpp.bench.case import Case, Measurement, compare
 from pmpp.bench.kernel_case import SHORT_SECONDS, Function
 from pmpp.bench.machine import Machine
-from pmpp.bench.targets import Group, mean_and_floor
+from pmpp.bench.targets import Group, Speed, mean_and_floor
 from pmpp.core.unrouted import unrouted
 
 
@@ -72,6 +73,76 @@ class AttentionCase(Case):
         return (at <= own) & (at >= padding) | (at == own)
 
 
+#: A row of 8192 tokens, as a trainer packs it.
+SEVEN_SEQUENCES = (2900, 1731, 1200, 1024, 777, 400, 160)
+
+
+@dataclass(frozen=True)
+class TrainingCase(Case):
+    """Causal attention with its gradients. Sequences of several lengths go to `varlen_attn`."""
+
+    lengths: tuple[int, ...]
+    heads: int
+    key_heads: int
+    size: int
+
+    @property
+    def is_packed(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        count, longest = len(self.lengths), max(self.lengths)
+        sizes = f"{count} packed, of up to {longest}" if self.is_packed else f"{count}x{longest}"
+        return (
+            f"attention and gradients {sizes}, {self.heads}/{self.key_heads} heads of {self.size}"
+        )
+
+    def why_skipped(self, machine: Machine) -> str | None:
+        if self.is_packed and machine.device != "cuda":
+            return "torch's varlen_attn needs a GPU"
+        return super().why_skipped(machine)
+
+    def measure(self, machine: Machine, result: Measurement) -> None:
+        lengths = [machine.size(each) for each in self.lengths[: machine.size(len(self.lengths))]]
+        q, k, v, grad = (
+            machine.values([sum(lengths), heads, self.size], torch.bfloat16).requires_grad_()
+            for heads in (self.heads, self.key_heads, self.key_heads, self.heads)
+        )
+        attend = self._packed(lengths, q.device) if self.is_packed else partial(self._rows, lengths)
+
+        def step() -> tuple[torch.Tensor, ...]:
+            return torch.autograd.grad(attend(q, k, v), (q, k, v), grad)
+
+        def on_torch() -> tuple[torch.Tensor, ...]:
+            with unrouted():
+                return step()
+
+        def check(found: tuple[torch.Tensor, ...]) -> None:
+            for pair in zip(found, expected, strict=True):
+                compare(*pair)
+
+        calls, expected = {"auto": step, "eager": on_torch}, step()
+        with pmpp.batch_invariant():
+            if len(result.correct(calls, check)) == len(calls):
+                result.timer, result.seconds = "cold", machine.timers.cold(calls, 0.025, 4_000_000)
+
+    def _rows(self, lengths: list[int], *tensors: torch.Tensor) -> torch.Tensor:
+        q, k, v = (x.unflatten(0, (len(lengths), -1)).transpose(1, 2) for x in tensors)
+        is_grouped = self.heads != self.key_heads
+        found = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=is_grouped)
+        return found.transpose(1, 2).flatten(0, 1)
+
+    def _packed(self, lengths: list[int], device: torch.device) -> Function:
+        from torch.nn.attention.varlen import varlen_attn
+
+        ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        longest = max(lengths)
+        return lambda *x: varlen_attn(*x, ends, ends, longest, longest, window_size=(-1, 0))
+
+
+_PACKINGS = SEVEN_SEQUENCES, tuple(range(40, 480, 7)), (8000, 3000, 1500, 3884)
+
 GROUPS = [
     Group(
         "invariance-attention",
@@ -91,6 +162,36 @@ GROUPS = [
             AttentionCase(32, 128, 128, 12, 12, 64, "encoder"),  # BERT
             AttentionCase(64, 197, 197, 12, 12, 64, "unmasked"),  # ViT
         ],
-        mean_and_floor(0.8, 0.6),
+        mean_and_floor(1.0, 0.85),
+    ),
+    Group(
+        "invariance-attention-long",
+        "The same for decoding over 128k keys",
+        [
+            *(AttentionCase(batch, 1, 1 << 17, 32, 8) for batch in (1, 2, 4, 8)),
+            AttentionCase(3, 1, 1 << 17, 28, 4),
+            AttentionCase(4, 1, 1 << 17, 32, 8, 64),
+        ],
+        [Speed("minimum", 0.85, "eager")],
+    ),
+    Group(
+        "invariance-attention-training",
+        "Causal bf16 attention in the mode, forward and backward, against torch's default",
+        [
+            *(
+                TrainingCase((length,) * (16384 // length), 2048 // size, 2048 // size, size)
+                for size in (64, 128)
+                for length in (512, 1024, 2048, 4096, 8192)
+            ),
+            TrainingCase((1024,) * 4, 32, 8, 64),  # Llama-3.2-1B
+            TrainingCase((4096,), 28, 4, 128),  # Qwen2.5-7B
+        ],
+        mean_and_floor(0.8, 0.65),
+    ),
+    Group(
+        "invariance-attention-packed",
+        "The same on packed rows, against torch's varlen_attn",
+        [TrainingCase(lengths, 32, 32, size) for size in (64, 128) for lengths in _PACKINGS],
+        [Speed("geometric mean", 1.1, "eager")],
     ),
 ]
