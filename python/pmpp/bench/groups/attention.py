@@ -137,8 +137,9 @@ class TrainingCase(Case):
         from torch.nn.attention.varlen import varlen_attn
 
         ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-        longest = max(lengths)
-        return lambda *x: varlen_attn(*x, ends, ends, longest, longest, window_size=(-1, 0))
+        sizes = {"cu_seq_q": ends, "cu_seq_k": ends, "max_q": max(lengths), "max_k": max(lengths)}
+        attend: Any = varlen_attn
+        return partial(attend, **sizes, window_size=(-1, 0))
 
 
 _PACKINGS = SEVEN_SEQUENCES, tuple(range(40, 480, 7)), (8000, 3000, 1500, 3884)

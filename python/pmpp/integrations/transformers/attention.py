@@ -90,7 +90,8 @@ def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool, kwargs: dict[str, Any]
 ) -> tuple[Tensor, None]:
     """`is_causal` holds where there is no mask, and the keyword arguments do not say."""
-    scale, scores = kwargs.get("scaling"), {}
+    scale = kwargs.get("scaling")
+    scores: dict[str, Any] = {}
     if softcap := kwargs.get("softcap"):
         scores["softcap"] = float(softcap)
     if (sinks := kwargs.get("s_aux")) is not None:
