@@ -78,6 +78,16 @@ def test_continuous_batching(name):
         assert_near(logits.new_tensor(log_probabilities), logits.log_softmax(1).amax(1))
 
 
+@pytest.mark.parametrize("has_lengths", [False, True])
+@torch.no_grad()
+def test_rows_of_the_flattening_collator(has_lengths):
+    (ours, eager), rows = pair("mistral"), sequences(3, 14, DEVICE)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=has_lengths)
+    batch = collate([{"input_ids": row.tolist()} for row in rows])
+    batch = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
+    assert_near(ours(**batch).logits, torch.cat([eager(row[None]).logits for row in rows], 1))
+
+
 def test_a_manager_from_the_mode_still_works_outside_it():
     model, rows = build("llama", torch.float32, DEVICE, **SMALL), sequences(3, 14, DEVICE)
     with pmpp.batch_invariant():
