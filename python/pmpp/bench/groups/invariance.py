@@ -109,14 +109,16 @@ class LongCase(Case):
                 else {"attention_mask": at > 4}
             )
             model(at % 64, **extra, use_cache=False)[0].sum().backward()
+            model.norm.weight.grad[0].item()  # Waits for the GPU.
             model.zero_grad()
 
         short = machine.size(1 << 14)
         with pmpp.batch_invariant():
             result.allowed_bytes = int(8.4 * machine.extra_bytes(partial(step, short)))
             result.extra_bytes = {"auto": machine.extra_bytes(partial(step, 8 * short))}
-            result.timer = "wall"
-            result.seconds = machine.timers.wall({"auto": partial(step, 8 * short)})
+            start = time.perf_counter()  # One step is long enough to time by itself.
+            step(8 * short)
+            result.timer, result.seconds = "wall", {"auto": time.perf_counter() - start}
 
 
 def random_tokens(machine: Machine, model: Any, batch: int, length: int) -> torch.Tensor:
