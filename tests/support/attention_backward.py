@@ -8,7 +8,7 @@ TENSORS = ("mask", "extents", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seqused_
 BAND = {"is_causal": False, "lower_right": False, "window_left": -1, "window_right": -1}
 
 
-def _split(q, arguments):
+def split_arguments(q, arguments):
     """The optional tensors in the schema's order, and every option."""
     options = {"scale": q.shape[-1] ** -0.5, "softcap": 0.0, **BAND, **arguments}
     return [options.pop(name, None) for name in TENSORS], options
@@ -16,7 +16,7 @@ def _split(q, arguments):
 
 def exact_gradients(grad, q, k, v, **arguments):
     """Autograd's, through the forward's formula in fp64: of `q`, `k`, `v` and an additive mask."""
-    (mask, *others), options = _split(q, arguments)
+    (mask, *others), options = split_arguments(q, arguments)
     is_additive = mask is not None and mask.dtype != torch.bool
     leaves = [x.detach().double().requires_grad_() for x in (q, k, v, mask)[: 3 + is_additive]]
     result = formula(*(*leaves, mask)[:4], *others, None, None, widen=False, **options)[0]
@@ -25,7 +25,7 @@ def exact_gradients(grad, q, k, v, **arguments):
 
 def backward_call(grad, q, k, v, **arguments):
     """The tensors and options of the backward ops. The forward's results come from its formula."""
-    (mask, _, *others), options = _split(q, arguments)
+    (mask, _, *others), options = split_arguments(q, arguments)
     result, lse = formula(q, k, v, mask, None, *others, None, None, widen=False, **options)
     extents = None
     if mask is not None:

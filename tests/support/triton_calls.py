@@ -32,7 +32,13 @@ def _mask(random):
     return random(1, 1, 1, 2100) > -1
 
 
-_WEIGHTS = (3, 64, 64)
+def _extents(random):
+    """Those of any bias of this shape, which hides no key."""
+    return torch.ops.pmpp._mask_extents(random(40, 40), backend="torch")
+
+
+_WEIGHTS, _HEADS = (3, 64, 64), (1, 2, 40, 32)
+_BACKWARD = _HEADS, _HEADS, lambda random: random(1, 2, 40).float() + 5, *[_HEADS] * 3
 
 #: By name, a function from a device to the op, its tensors and its options.
 CALLS = {
@@ -50,6 +56,10 @@ CALLS = {
     "gated with sums": _call("_gated_matmul_with_sums", (64, 64), _WEIGHTS, _WEIGHTS, _offsets),
     "attention, masked and split": _call(
         "_attention", (1, 4, 1, 32), (1, 2, 2100, 32), (1, 2, 2100, 32), _mask, scale=0.2
+    ),
+    "attention's gradients": _call("_attention_backward", *_BACKWARD, scale=0.2, softcap=3.0),
+    "attention's mask gradient": _call(
+        "_attention_mask_gradient", *_BACKWARD, (40, 40), _extents, scale=0.2
     ),
     "padding-invariant bmm": _call("_anchored_bmm", (2, 5, 20), (2, 20, 8)),
     "convolution, packed": _call("_convolution", (2, 3, 8, 8), (16, 3, 3, 3), (16,), padding=[1]),

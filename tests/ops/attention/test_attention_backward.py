@@ -11,6 +11,7 @@ from support.attention_backward import (
     backward_call,
     exact_gradients,
     gradients,
+    split_arguments,
 )
 from support.triton_compile import Case, compile_launches
 
@@ -18,6 +19,7 @@ from pmpp.core.call import Call
 from pmpp.core.card import H100
 from pmpp.core.op import allocate
 from pmpp.ops.attention.backward import OP
+from pmpp.ops.attention.formula import formula
 
 # The interpreter uses NumPy, which warns of NaN and infinity.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -152,6 +154,51 @@ def test_nan_spoils_its_own_sequence_and_no_other(kernel, spoiled):
 def test_a_row_with_the_lowest_value_on_every_key_weighs_them_evenly(kernel):
     mask = additive(causal(ROWS, ROWS, DEVICE, -9), torch.float32, torch.finfo(torch.float32).min)
     _check(kernel, _inputs(kernel), mask=mask)
+
+
+def _through_autograd(attend, grad, *leaves):
+    """First derivatives, second ones, and the tangent along the leaves themselves."""
+    leaves = tuple(x.detach().requires_grad_() for x in leaves)
+    first = torch.autograd.grad(attend(*leaves), leaves, grad, create_graph=True)
+    second = torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+    return *first, *second, torch.func.jvp(attend, leaves, leaves)[1]
+
+
+@pytest.mark.parametrize("feature", ["window", "used keys", "packed", "holes", "bias"])
+def test_autograd_reaches_every_argument(feature):
+    arguments = {**FEATURES[feature](), "softcap": 2.0}
+    grad, *leaves = torch.randn(4, 2, 2, ROWS, 16, device=DEVICE)
+    leaves.append(torch.randn(2, device=DEVICE))
+    if feature == "bias":
+        leaves.append(arguments.pop("mask").clamp(min=-5))
+
+    def attend(function):
+        def call(q, k, v, sinks, *bias):
+            named = {**arguments, "sinks": sinks, **dict(zip(["mask"], bias, strict=False))}
+            tensors, options = split_arguments(q, named)
+            return function(q, k, v, *tensors, None, None, widen=False, **options)[0]
+
+        return call
+
+    found = _through_autograd(attend(torch.ops.pmpp._attention), grad, *leaves)
+    exact = _through_autograd(attend(formula), grad.double(), *(x.double() for x in leaves))
+    for ours, expected in zip(found, exact, strict=True):
+        assert (ours - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_no_queries_give_gradients_of_zero():
+    k = torch.randn(1, 1, 4, 8, device=DEVICE, requires_grad=True)
+    result = torch.ops.pmpp._attention(k[:, :, :0], k, k, scale=1.0)[0]
+    assert torch.autograd.grad(result.sum(), k)[0].count_nonzero() == 0
+
+
+def test_a_paged_call_has_no_gradient():
+    x, table = torch.randn(1, 1, 4, 8, requires_grad=True), torch.zeros(1, 1, dtype=torch.int32)
+    result = torch.ops.pmpp._attention(
+        x, x, x, seqused_k=table[0] + 4, block_table=table, scale=1.0
+    )
+    with pytest.raises(NotImplementedError, match="block_table has no derivative"):
+        result[0].sum().backward()
 
 
 def test_bad_calls_are_refused():
