@@ -12,6 +12,7 @@ from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.problems.attention import Matrices
 from pmpp.problems.attention_backward import BackwardProblem
 from pmpp.triton_ops.attention import backward_kernels, backward_records
+from pmpp.triton_ops.attention.launch import band_arguments
 from pmpp.triton_ops.matmul.launch import Launch
 
 _AXES = ("batch", "head", "row", "column")
@@ -96,6 +97,7 @@ def _strides(unit: int, **tensors: tuple[int, ...]) -> dict[str, int]:
 def _records(problem: BackwardProblem, card: Card) -> Callable[..., tuple[Any, ...]]:
     """Returns a function that writes the records, and gives the other kernels' first arguments."""
     x, tile = problem.forward, _config(problem, card).tile
+    x.require_small_indices()
     tiles, vector = (
         x.batches * x.heads * ceil_div(x.queries, tile),
         _vector(problem, problem.grad, x.out),
@@ -106,9 +108,9 @@ def _records(problem: BackwardProblem, card: Card) -> Callable[..., tuple[Any, .
         card,
         **_strides(vector, grad=problem.grad, result=x.out),
         **_strides(1, mask=x.mask or _ABSENT, lse=problem.lse[:3], extents=problem.extents),
-        **dict(zip(("q_step", "k_step", "used_step"), problem.index_steps, strict=True)),
-        **{name: int(value) for name, value in x.band._asdict().items()},
-        sequences=problem.sequences,
+        **{f"{name}_strides": steps for name, steps in problem.length_strides.items()},
+        **band_arguments(x.band),
+        sequences=x.sequences,
         heads=x.heads,
         queries=x.queries,
         keys=x.keys,

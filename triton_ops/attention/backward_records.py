@@ -7,6 +7,7 @@ says which keys any of those queries sees, and which keys all of them see.
 import triton
 import triton.language as tl
 
+from pmpp.triton_ops.attention.lengths import around, clamp, entry, keys_of
 from pmpp.triton_ops.attention.masks import LOG2_E, NO_KEY
 from pmpp.triton_ops.matmul.tiles import device_function, pdl_wait
 
@@ -22,42 +23,31 @@ _COLUMNS = tl.constexpr(64)
 
 
 @device_function
-def _entry(indices, at, step):
-    """The low word of an int32 or int64 entry. `step` counts words."""
-    return tl.load(indices.to(tl.pointer_type(tl.int32)) + at.to(tl.int64) * step).to(tl.int64)
-
-
-@device_function
-def _band(lengths, steps, sequences, band, batch, query, queries, keys):
-    """The first key that the lengths and the band let each query see, and one past the last."""
-    zeros = tl.zeros_like(query).to(tl.int64)
-    sequence, index, count, first, used = batch + zeros, query + zeros, queries, zeros, keys + zeros
+def _band(cu_q, cu_k, seqused_k, sequences, band, batch, query, queries, keys):
+    """The keys that the lengths and the band let each query see. A list comes with its strides."""
+    zeros = tl.zeros_like(query)
+    sequence, count, first, used = batch + zeros, queries, zeros, keys + zeros
     is_listed = query >= 0
-    if lengths[0] is not None:
+    if cu_q[0] is not None:
         token, sequence, end = batch * queries + query, zeros, sequences + zeros
         while tl.max(end - sequence) > 0:
             middle = tl.minimum((sequence + end) // 2, sequences - 1)
-            is_before = _entry(lengths[0], middle + 1, steps[0]) <= token
+            is_before = entry(*cu_q, 0, middle + 1) <= token
             sequence = tl.where(is_before & (sequence < end), middle + 1, sequence)
             end = tl.where(is_before, end, tl.maximum(middle, sequence))
         is_listed, sequence = sequence < sequences, tl.minimum(sequence, sequences - 1)
-        start, first = (
-            _entry(lengths[0], sequence, steps[0]),
-            _entry(lengths[1], sequence, steps[1]),
-        )
-        index, count = token - start, _entry(lengths[0], sequence + 1, steps[0]) - start
-        used = _entry(lengths[1], sequence + 1, steps[1]) - first
+        start = entry(*cu_q, 0, sequence)
+        query, count = token - start, entry(*cu_q, 0, sequence + 1) - start
+        first, used = keys_of(sequence, *cu_k)
         first -= batch * keys
-    if lengths[2] is not None:
-        used = tl.minimum(_entry(lengths[2], sequence, steps[2]), keys)
-    diagonal = index + tl.where(band[2] != 0, used - count, 0)
-    low = tl.where(band[0] < 0, 0, tl.maximum(diagonal - band[0], 0))
-    high = tl.where(band[1] < 0, used, tl.minimum(diagonal + band[1] + 1, used))
-    low, high = tl.maximum(first + low, 0), tl.where(is_listed, tl.minimum(first + high, keys), 0)
-    return tl.minimum(low, keys).to(tl.int32), tl.maximum(high, 0).to(tl.int32)
+    if seqused_k[0] is not None:
+        used = clamp(entry(*seqused_k, 0, sequence), 0, keys)
+    diagonal = first + query + tl.where(band[2] != 0, used - count, 0)
+    end = tl.where(is_listed, tl.minimum(first + used, keys), 0)
+    return around(diagonal, band[0], band[1], tl.maximum(first, 0), end)
 
 
-@triton.jit(do_not_specialize=range(11, 39), do_not_specialize_on_alignment=range(2, 8))
+@triton.jit(do_not_specialize=range(11, 36), do_not_specialize_on_alignment=range(2, 8))
 def attention_records_kernel(
     grad, result, lse, mask, extents, cu_seqlens_q, cu_seqlens_k, seqused_k,
     deltas, records, summaries,
@@ -66,9 +56,9 @@ def attention_records_kernel(
     mask_batch: tl.int64, mask_head: tl.int64, mask_row: tl.int64, mask_column: tl.int64,
     lse_batch: tl.int64, lse_head: tl.int64, lse_row: tl.int64,
     extents_batch: tl.int64, extents_head: tl.int64, extents_row: tl.int64,
-    q_step: tl.int64, k_step: tl.int64, used_step: tl.int64, sequences: tl.int32,
-    left: tl.int32, right: tl.int32, lower_right: tl.int32,
+    sequences: tl.int32, left: tl.int32, right: tl.int32, lower_right: tl.int32,
     heads: tl.int32, queries: tl.int32, keys: tl.int32,
+    cu_seqlens_q_strides, cu_seqlens_k_strides, seqused_k_strides,
     VALUE_SIZE: tl.constexpr, VECTOR: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A CTA takes `TILE` queries of a head. Strides of `grad` and `result` count `VECTOR`s."""
@@ -92,9 +82,11 @@ def attention_records_kernel(
 
     threshold, is_interval = tl.full([TILE], float("-inf"), tl.float32), rows >= 0
     if mask is None:
-        lengths, steps = (cu_seqlens_q, cu_seqlens_k, seqused_k), (q_step, k_step, used_step)
-        band = left, right, lower_right
-        low, high = _band(lengths, steps, sequences, band, batch, query, queries, keys)
+        low, high = _band(
+            (cu_seqlens_q, cu_seqlens_q_strides), (cu_seqlens_k, cu_seqlens_k_strides),
+            (seqused_k, seqused_k_strides), sequences, (left, right, lower_right),
+            batch.to(tl.int32), query, queries, keys,
+        )  # fmt: skip
     else:
         extents += 4 * (batch * extents_batch + head * extents_head + query * extents_row)
         low, high, is_interval = tl.load(extents), tl.load(extents + 1), tl.load(extents + 3) != 0

@@ -52,7 +52,7 @@ def prepare_scan(scan: MaskProblem, card: Card) -> Callable[..., None]:
         masks.attention_extents_kernel,
         matrices * ceil_div(rows, scanned),
         card,
-        **{**shared, **_band(scan.band)},
+        **{**shared, **band_arguments(scan.band)},
         seqused_k_strides=problems.index_strides(scan.seqused_k),
         ROWS=scanned,
     )
@@ -107,7 +107,7 @@ def prepare(problem: AttentionProblem, card: Card) -> Callable[..., None]:
         **dict(zip(("mask_batches", "mask_heads", "mask_rows"), mask_shape, strict=True)),
         **_strides(problem, "out", vector),
         **_mask_strides(problem.mask or _ABSENT),
-        **_band(problem.band),
+        **band_arguments(problem.band),
         "pack_gqa": pack_gqa,
         "blocks": blocks,
         "KEY_SIZE": problem.key_size,
@@ -154,7 +154,7 @@ def _mask_strides(mask: Matrices) -> dict[str, int]:
     return dict(zip(("mask_batch", "mask_head", "mask_row", "mask_key"), mask, strict=False))
 
 
-def _band(band: Band) -> dict[str, int]:
+def band_arguments(band: Band) -> dict[str, int]:
     left, right = (_UNBOUNDED if side < 0 else side for side in band[:2])
     return {"left": left, "right": right, "lower_right": int(band.lower_right)}
 

@@ -9,6 +9,8 @@ from pmpp.problems import attention
 from pmpp.problems.attention import AttentionProblem, Matrices, matrices
 
 Tensor = torch.Tensor
+#: The index tensors that a backward call takes.
+LENGTHS = attention.INDICES[:3]
 
 
 class BackwardProblem(NamedTuple):
@@ -28,15 +30,8 @@ class BackwardProblem(NamedTuple):
         return tuple(step * (n > 1) for step, n in zip(contiguous_strides(shape), shape))  # noqa: B905
 
     @property
-    def index_steps(self) -> tuple[int, ...]:
-        """The strides of `cu_seqlens_q`, `cu_seqlens_k` and `seqused_k`, in 32-bit words."""
-        lists = self.forward.cu_seqlens_q, self.forward.cu_seqlens_k, self.forward.seqused_k
-        return tuple(each.step if each else 0 for each in lists)
-
-    @property
-    def sequences(self) -> int:
-        """Those that `cu_seqlens_q` lists."""
-        return self.forward.cu_seqlens_q.size - 1 if self.forward.cu_seqlens_q else 0
+    def length_strides(self) -> dict[str, tuple[int, int]]:
+        return {name: attention.index_strides(getattr(self.forward, name)) for name in LENGTHS}
 
 
 def describe(

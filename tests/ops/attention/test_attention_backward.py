@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support import assert_same_bits
-from support.attention import HAS_GPU, additive, causal
+from support.attention import HAS_GPU, Kernel, additive, causal
 from support.attention_backward import (
     assert_gradients_close,
     backward_call,
@@ -110,6 +110,22 @@ def test_head_sizes(kernel, sizes):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_shapes(kernel, shape, is_causal):
     _check(kernel, _inputs(kernel, *shape), is_causal=is_causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_widest_heads(dtype):
+    kernel = Kernel("auto", dtype)
+    _check(kernel, _inputs(kernel, sizes=(512, 512)), is_causal=True)
+
+
+def test_lengths_out_of_range_are_not_followed(kernel):
+    tensors, options = backward_call(*_inputs(kernel), is_causal=True, lower_right=True)
+    wild = torch.tensor([-7, 2**31 - 1, 5, -(2**31), ROWS + 9], dtype=torch.int32, device=DEVICE)
+    tensors[2].fill_(10)  # No weight then overflows, whichever keys a query is given.
+    tensors = *tensors[:9], _at(0, 0.2, 0.1, 0.7, 3), wild, None
+    found = torch.ops.pmpp._attention_backward(*tensors, **options, backend=kernel.backend)
+    assert all(each.isfinite().all() for each in found)
 
 
 def test_any_strides(kernel):
@@ -234,5 +250,5 @@ def test_keys_are_split_only_where_sms_would_idle(key_heads, splits):
 
 @pytest.mark.slow
 def test_tritons_largest_tiles_fit_the_smallest_card():
-    x = torch.zeros(1, 1, 32, 256)
+    x = torch.zeros(1, 1, 32, 512)
     compile_launches(OP.name, [Case(*backward_call(x, x, x, x))], archs=(86,))

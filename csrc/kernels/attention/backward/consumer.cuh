@@ -38,7 +38,7 @@ class Consumer {
 #pragma unroll
         for (float& value : gradient) value = 0.f;
       }
-      work_.count ? mainloop() : release(own_.empty());
+      work_.count ? mainloop() : ptx::mbarrier_arrive(own_.empty());
       store();
     }
   }
@@ -175,7 +175,7 @@ class Consumer {
   // Once S and dP have arrived, turns them into the operands of the next products.
   __device__ __forceinline__ void differentiate(int stage) {
     ptx::pin(scores_.s), ptx::pin(scores_.dp);
-    if (--work_.count == 0) release(own_.empty());
+    if (--work_.count == 0) ptx::mbarrier_arrive(own_.empty());
     bool is_masked = false;
     if constexpr (kOfKeys) {
       scores_.tiles = Memory::get().queries[stage];
@@ -245,7 +245,8 @@ class Consumer {
   __device__ __forceinline__ void finish_gradients(int stage) {
 #pragma unroll
     for (auto& gradient : gradients_) ptx::pin(gradient);
-    release(streamed_.empty(stage));
+    // Each thread that has read the stage itself, as it does a query's record, has to arrive.
+    if (kOfKeys || ptx::elect_one()) ptx::mbarrier_arrive(streamed_.empty(stage));
   }
 
   __device__ __forceinline__ void store() const {
@@ -288,12 +289,6 @@ class Consumer {
         }
       }
     }
-  }
-
-  // Arrives once for a warp, when all of its lanes have finished with the stage.
-  static __device__ __forceinline__ void release(uint32_t empty) {
-    __syncwarp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(empty);
   }
 
   const Params& params_;

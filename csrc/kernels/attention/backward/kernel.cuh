@@ -28,9 +28,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (const CUtensorMap& map : params.own) ptx::prefetch_tensor_map(map);
     for (const CUtensorMap& map : params.streamed) ptx::prefetch_tensor_map(map);
   } else if (warp == 1) {
-    Memory::own_pipeline().init(0, 1, 1, kConsumerWarps);
+    Memory::own_pipeline().init(0, 1, 1, kConsumerWarps * kWarp);
   } else if (warp >= 4) {
-    Memory::streamed_pipeline().init(warp - 4, kConsumerWarps, 1, kConsumerWarps);
+    constexpr int kReaders = Shape::kOfKeys ? kConsumerWarps * kWarp : kConsumerWarps;
+    Memory::streamed_pipeline().init(warp - 4, kConsumerWarps, 1, kReaders);
   }
   __syncthreads();
   // The pass of the queries comes right after that of the keys, and reads nothing that it writes.

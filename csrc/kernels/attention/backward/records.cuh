@@ -12,50 +12,36 @@ constexpr int kRowThreads = 4, kRecordThreads = kTileRows * kRowThreads;
 // Beside a mask's entry of this size, fp32 has no bit left for a score.
 constexpr float kAbsorbing = 1 << 24;
 
-// An int32 or int64 tensor, or null. Only an entry's low word is read.
-struct IndexList {
-  const int* data;
-  int64_t step;
-
-  __device__ __forceinline__ int64_t operator[](int index) const { return data[index * step]; }
-};
-
 struct RecordParams {
   TensorRef grad, out, lse, extents;
   float* delta;
   Mask mask;
-  IndexList cu_seqlens_q, cu_seqlens_k, seqused_k;
+  // Each has null data if it is absent.
+  Indices cu_seqlens_q, cu_seqlens_k, seqused_k;
+  Band band;
   Records records;
   int queries, keys, value_size, sequences;
-  // As `Band` in `pmpp.problems.attention`.
-  int left, right, lower_right;
 };
 
-// The keys from `x` to `y` that the lengths and the band let a query see.
-__device__ __forceinline__ int2 band_of(const RecordParams& params, int batch, int query) {
-  int sequence = batch;
-  int64_t index = query, queries = params.queries, first = 0, keys = params.keys;
+// The keys that the lengths and the band let a query see. Bad lengths still give keys that exist.
+__device__ __forceinline__ Interval band_of(const RecordParams& params, int batch, int query) {
+  int sequence = batch, queries = params.queries, first = 0, keys = params.keys;
   if (params.cu_seqlens_q.data) {
-    const int64_t token = int64_t{batch} * params.queries + query;
+    const int token = batch * params.queries + query;
     sequence = 0;
     for (int end = params.sequences; sequence < end;) {
       const int middle = (sequence + end) / 2;
-      params.cu_seqlens_q[middle + 1] <= token ? sequence = middle + 1 : end = middle;
+      params.cu_seqlens_q(middle + 1) <= token ? sequence = middle + 1 : end = middle;
     }
     if (sequence == params.sequences) return {0, 0};
-    index = token - params.cu_seqlens_q[sequence];
-    queries = params.cu_seqlens_q[sequence + 1] - params.cu_seqlens_q[sequence];
-    first = params.cu_seqlens_k[sequence] - int64_t{batch} * params.keys;
-    keys = params.cu_seqlens_k[sequence + 1] - params.cu_seqlens_k[sequence];
+    query = token - params.cu_seqlens_q(sequence);
+    queries = params.cu_seqlens_q(sequence + 1) - params.cu_seqlens_q(sequence);
+    first = params.cu_seqlens_k(sequence) - batch * params.keys;
+    keys = params.cu_seqlens_k(sequence + 1) - params.cu_seqlens_k(sequence);
   }
-  if (params.seqused_k.data) keys = min(params.seqused_k[sequence], int64_t{params.keys});
-  const int64_t diagonal = index + (params.lower_right ? keys - queries : 0);
-  const int64_t low = params.left < 0 ? 0 : max(diagonal - params.left, int64_t{0});
-  const int64_t high = params.right < 0 ? keys : min(diagonal + params.right + 1, keys);
-  const auto in_row = [&](int64_t key) -> int {
-    return min(max(first + key, int64_t{0}), int64_t{params.keys});
-  };
-  return {in_row(low), in_row(high)};
+  if (params.seqused_k.data) keys = min(max(params.seqused_k(sequence), 0), params.keys);
+  const int diagonal = first + query + (params.band.lower_right ? keys - queries : 0);
+  return params.band.around(diagonal, {max(first, 0), min(first + keys, params.keys)});
 }
 
 // Sums over the threads that share a row. They need not be in step with the rest of their warp.
@@ -103,8 +89,8 @@ __global__ void __launch_bounds__(kRecordThreads)
       }
     }
     if (params.mask.type == MaskType::kNone) {
-      const int2 keys = band_of(params, batch, query);
-      extent.low = keys.x, extent.high = keys.y;
+      const Interval keys = band_of(params, batch, query);
+      extent.low = keys.low, extent.high = keys.high;
     }
     has_gradient = row_sum(has_gradient) && extent.low < extent.high;
     delta = row_sum(delta);
@@ -167,12 +153,12 @@ Step prepare_records(const Settings& settings) {
                           read_strides(settings, "lse"), read_strides(settings, "extents")};
   planned.mask = read_mask(settings), planned.records = read_records(settings);
   const std::vector<int64_t> shape = settings.integers("query_shape");
-  const std::vector<int64_t> steps = settings.integers("index_steps");
-  const std::vector<int64_t> band = settings.integers("band");
   planned.queries = shape.at(2), planned.keys = settings.integer("keys");
   planned.value_size = settings.integer("value_size");
   planned.sequences = settings.integer("sequences");
-  planned.left = band.at(0), planned.right = band.at(1), planned.lower_right = band.at(2);
+  planned.band = read_band(settings), planned.seqused_k = read_indices(settings, "seqused_k");
+  planned.cu_seqlens_q = read_indices(settings, "cu_seqlens_q");
+  planned.cu_seqlens_k = read_indices(settings, "cu_seqlens_k");
   const int ctas = shape[0] * shape[1] * planned.records.tiles_per_head;
   const Launcher launch(attention_backward_records<Element>, ctas, kRecordThreads);
   return [=](const Call& call) {
@@ -182,8 +168,9 @@ Step prepare_records(const Settings& settings) {
     params.grad.data = *buffer++, params.out.data = *buffer++, params.lse.data = *buffer++;
     params.delta = static_cast<float*>(*buffer++);
     params.mask.data = *buffer++, params.extents.data = *buffer++;
-    IndexList* lists[] = {&params.cu_seqlens_q, &params.cu_seqlens_k, &params.seqused_k};
-    for (int i = 0; i < 3; ++i) *lists[i] = {static_cast<int*>(*buffer++), steps.at(i)};
+    for (Indices* lengths : {&params.cu_seqlens_q, &params.cu_seqlens_k, &params.seqused_k}) {
+      lengths->data = static_cast<int*>(*buffer++);
+    }
     launch(&params, call);
   };
 }

@@ -101,10 +101,7 @@ def _triton(name: str) -> Triton:
 OP = Op(
     name=NAME,
     tensors="Tensor grad, Tensor result, Tensor lse, Tensor q, Tensor k, Tensor v, "
-    + ", ".join(
-        f"Tensor? {name}=None"
-        for name in ("mask", "extents", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seqused_k")
-    ),
+    + ", ".join(f"Tensor? {name}=None" for name in ("mask", "extents", "sinks", *problems.LENGTHS)),
     options=forward.OP.options.replace(" bool widen=False,", ""),
     results=4,
     check=_check,

@@ -1,5 +1,7 @@
 """Plans attention's backward pass for Hopper: the queries' records, then dK and dV, then dQ."""
 
+import math
+
 import torch
 
 from pmpp.core.card import Card
@@ -8,11 +10,10 @@ from pmpp.core.geometry import VECTOR_BYTES, ceil_div
 from pmpp.core.plan import Buffer, Plan, Settings, Step
 from pmpp.ops.attention.cuda import ARCH, Steps, dtype_name
 from pmpp.problems.attention import AttentionProblem
-from pmpp.problems.attention_backward import BackwardProblem
+from pmpp.problems.attention_backward import LENGTHS, BackwardProblem
 
 #: By the most columns in a head, the rows that a CTA keeps.
 _BLOCK_ROWS = {64: 128, 128: 128, 256: 64}
-_LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k")
 #: As in `csrc/kernels/attention/backward/params.cuh`.
 _TILE_ROWS, _TILE_BYTES = 64, 1568
 #: The share of L2 for the rows that CTAs stream at the same time.
@@ -28,6 +29,7 @@ def plan(problem: BackwardProblem, card: Card) -> Plan:
         raise Unsupported("its gradients are for 16-bit heads of up to 256 columns on Hopper")
     if head_dim == 256 and x.mask_dtype == torch.float32:
         raise Unsupported("its gradients take a mask in fp32 only with heads of up to 128 columns")
+    x.require_small_indices()
     block_rows = _BLOCK_ROWS[head_dim]
     steps, dtype = Steps(), dtype_name(x.dtype)
     query_rows, key_rows = (x.batches, x.heads, x.queries), (x.batches, x.key_heads, x.keys)
@@ -61,10 +63,10 @@ def plan(problem: BackwardProblem, card: Card) -> Plan:
         "extents": problem.extents,
         "keys": x.keys,
         "band": x.band,
-        "sequences": problem.sequences,
-        "index_steps": problem.index_steps,
+        "sequences": x.sequences,
+        **problem.length_strides,
     }
-    names = "grad", "result", "lse", "fourth", "mask", "extents", *_LENGTHS
+    names = "grad", "result", "lse", "fourth", "mask", "extents", *LENGTHS
     used = [records, *(buffers.get(name, Buffer(name)) for name in names)]
     steps.steps.append(Step(f"attention_records_{dtype}", used, {**shared, **of_records}))
 
@@ -72,10 +74,8 @@ def plan(problem: BackwardProblem, card: Card) -> Plan:
     dq, dk, dv = (each[:3] for each in problem.gradients)
     of_keys: Settings = {"key_shape": key_shape, "dk": dk, "dv": dv, "splits": splits}
     row_bytes = (x.key_size + x.value_size) * x.dtype.itemsize
-    partials = steps.reserve(
-        (splits > 1) * splits * 2 * x.batches * x.key_heads * x.keys * row_bytes
-    )
-    key_results = [Buffer("second"), Buffer("third"), partials]
+    partial_bytes = 2 * row_bytes * math.prod(key_rows) * splits if splits > 1 else 0
+    key_results = [Buffer("second"), Buffer("third"), steps.reserve(partial_bytes)]
     fitting_rows = card.l2_bytes // _L2_DIVISOR // row_bytes
     variant = f"{dtype}_{head_dim}" + "_general" * (x.mask is not None or x.has_softcap)
     for side, results, own, works, section_heads in (

@@ -28,10 +28,12 @@ class _Request(NamedTuple):
     backend: str
 
 
-def _inputs(call: Call) -> Inputs:
-    if call.tensors["block_table"] is not None:
+def _inputs(tensors: Tensors) -> Inputs:
+    """From all of the schema's tensors, in its order."""
+    q, k, v, mask, _, sinks, *lengths, block_table, _ = tensors
+    if block_table is not None:
         raise NotImplementedError("pmpp._attention: a call with a block_table has no derivative")
-    return Inputs._make(call.tensors[name] for name in Inputs._fields)
+    return Inputs._make((q, k, v, mask, sinks, *lengths))
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -45,8 +47,7 @@ def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> Tensors:
     out, lse, *tensors = ctx.saved_tensors
-    call = Call.bind(ctx.call.op, tensors, {})
-    x, extents = _inputs(call), call.tensors["extents"]
+    x, extents = _inputs(tensors), tensors[4]
     wanted = (0, 1, 2, *(at for at in (3, 4) if ctx.needs_input_grad[_PLACES[at]]))
     request = _Request(wanted, _options(ctx.call), ctx.call.backend)
     if is_in_forward_mode() or holds(grad.numel() == 0):
@@ -82,15 +83,15 @@ def _by_kernels(
         extents = extents.contiguous()
     tensors = grad.to(q.dtype), out.to(q.dtype), lse, q, k, v, mask, extents, sinks, *lengths
     *grads, delta = torch.ops.pmpp._attention_backward.default(*tensors, **options)
-    with unrouted(), no_autocast():
-        if x.mask is not None and 3 in request.wanted:
-            # Only Triton has this kernel.
-            options["backend"] = "auto" if request.backend == "cuda" else request.backend
-            of_mask = torch.ops.pmpp._attention_mask_gradient.default(*tensors, **options)
-            grads.append(of_mask.sum_to_size(x.mask.shape))
-        if sinks is not None and 4 in request.wanted:
-            # A padded query has a delta of zero, and may have a log-sum-exp of NaN.
-            terms = (delta * (sinks[:, None] - lse).exp()).where(delta != 0, 0)
+    if x.mask is not None and 3 in request.wanted:
+        # Only Triton has this kernel.
+        options["backend"] = "auto" if request.backend == "cuda" else request.backend
+        of_mask = torch.ops.pmpp._attention_mask_gradient.default(*tensors, **options)
+        grads.append(of_mask.sum_to_size(x.mask.shape))
+    if sinks is not None and 4 in request.wanted:
+        # A padded query has a delta of zero, and may have a log-sum-exp of NaN.
+        terms = (delta * (sinks[:, None] - lse).exp()).where(delta != 0, 0)
+        with unrouted():
             grads.append(-terms.sum((0, 2)).to(sinks.dtype))
     return tuple(grads)
 
@@ -131,7 +132,7 @@ class _Fused(torch.autograd.Function):
 def _tangent(call: Call, tangents: Tensors) -> tuple[Tensor, None]:
     with unrouted(), no_autocast():
         of = [tangents[place] for place in _PLACES]
-        return derivatives.tangent(_inputs(call), of, **_options(call)), None
+        return derivatives.tangent(_inputs([*call.tensors.values()]), of, **_options(call)), None
 
 
 def _flops(call: Call, result: Result) -> int:
