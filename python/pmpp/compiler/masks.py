@@ -17,7 +17,7 @@ def scan_once(graph: Graph) -> None:
     groups = collections.defaultdict[tuple[object, ...], list[Node]](list)
     for node in graph.find_nodes(op="call_function", target=pmpp._attention.default):
         given = inductor.arguments(node)
-        if nodes.runs_on_wgmma(node) and _takes_extents(given):
+        if nodes.is_on_gpu(value(given["q"])) and _takes_extents(given):
             used = given["seqused_k"] and nodes.identity(given["seqused_k"])
             options = (given[name] for name in (*_BAND, "backend"))
             groups[(nodes.identity(given["mask"]), used, *options)].append(node)
