@@ -9,11 +9,14 @@
 
 namespace pmpp::attention {
 
-// A CTA takes a row, and a thread one of its columns.
-template <typename Element, int kLoadsInFlight>
+// A CTA takes a row, and a thread one of its columns. The chunks go 32 at a time. Each lane finds
+// the factors of one, so that only a multiply and an FMA for each chunk have to run in order.
+template <typename Element>
 __global__ void __launch_bounds__(value_dim_for(INT_MAX), 1)
     attention_combine(const __grid_constant__ Output output) {
-  const int row = blockIdx.x, column = threadIdx.x, floats = output.partial_floats();
+  constexpr int kGroup = 8;
+  const int row = blockIdx.x, lane = threadIdx.x % kWarp, floats = output.partial_floats();
+  const int column = min(threadIdx.x, output.value_size - 1);
   const int matrix = row / output.queries;
   const int64_t offset = matrix / output.heads * output.out.batch +
                          matrix % output.heads * output.out.head +
@@ -27,22 +30,37 @@ __global__ void __launch_bounds__(value_dim_for(INT_MAX), 1)
 
   SoftmaxState total;
   float acc = 0.f;
-  for (int first = 0; first < chunks; first += kLoadsInFlight) {
-    float partial_acc[kLoadsInFlight];
-    float2 states[kLoadsInFlight];
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const float* partial = partials + int64_t{min(first + i, chunks - 1)} * floats;
-      partial_acc[i] = partial[column];
-      states[i] = *reinterpret_cast<const float2*>(partial + output.value_size);
+#pragma unroll 1
+  for (int first = 0; first < chunks; first += kWarp, partials += kWarp * floats) {
+    // Chunks past the last are empty, and change nothing.
+    const int count = chunks - first;
+    SoftmaxState own;
+    if (lane < count) {
+      const float2 state =
+          *reinterpret_cast<const float2*>(partials + lane * floats + output.value_size);
+      own = {state.x, state.y};
     }
+    float values[kWarp];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      // An empty chunk changes nothing, and with no branch the chunks' exponentials overlap.
-      if (first + i >= chunks) states[i] = {-INFINITY, 0.f}, partial_acc[i] = 0.f;
-      acc = Combiner(total, {states[i].x, states[i].y})(acc, partial_acc[i]);
+    for (int i = 0; i < kWarp; ++i) values[i] = i < count ? partials[i * floats + column] : 0.f;
+    float row_max = fmaxf(total.row_max, own.row_max);
+#pragma unroll
+    for (int step = 1; step < kWarp; step *= 2) {
+      row_max = fmaxf(row_max, __shfl_up_sync(kAllLanes, row_max, step));
+    }
+    const float earlier = __shfl_up_sync(kAllLanes, row_max, 1);
+    SoftmaxState before = {lane ? earlier : total.row_max};
+    const Combiner factors(before, own);
+    total.row_max = __shfl_sync(kAllLanes, row_max, kWarp - 1);
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i) {
+      if (i % kGroup == 0 && i >= count) break;
+      const Combiner combine = factors.of_lane(i);
+      acc = combine(acc, values[i]);
+      total.row_sum = combine(total.row_sum, __shfl_sync(kAllLanes, own.row_sum, i));
     }
   }
+  if (threadIdx.x >= output.value_size) return;
 
   const Normalizer normalize = Normalizer::of<Element>(output, matrix % output.heads, total);
   if (output.is_fp32) {
@@ -57,9 +75,8 @@ template <typename Element>
 Step prepare_combine(const Settings& settings) {
   const Output output = read_output(settings);
   const int64_t rows = settings.integers("rows")[0] * output.heads * output.queries;
-  const auto kernel =
-      output.chunks > 32 ? attention_combine<Element, 64> : attention_combine<Element, 8>;
-  return [output, launch = Launcher(kernel, rows, output.value_size)](const Call& call) {
+  const int threads = (output.value_size + kWarp - 1) / kWarp * kWarp;
+  return [output, launch = Launcher(attention_combine<Element>, rows, threads)](const Call& call) {
     Output bound = output;
     bound.bind(call.buffers);
     launch(&bound, call);

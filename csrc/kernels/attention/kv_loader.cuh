@@ -48,10 +48,9 @@ __device__ __forceinline__ void prefetch_first_work(const Params& params) {
   }
 }
 
-// The row of K and V that holds the work's key `key`, counted from the start of its batch entry
+// The row of K and V in which the work's table has `key`, counted from the start of its batch entry
 // through all later ones; negative if the table names no page.
 __device__ __forceinline__ int row_of_key(const Params& params, const Work& work, int key) {
-  if (work.table_row < 0) return key;
   const Table& table = params.table;
   uint32_t index = key;
   const int offset = table.page_size.take(index);
@@ -77,8 +76,8 @@ class KvLoader {
       // K runs one tile ahead of V.
       const int begin = work.begin, end = work.end, batch = work.key_batch;
       const int head = params_.group.quotient(work.head);
-      // Most tiles lie between these: they are whole, in place, and seen by every query.
-      const int plain_low = work.table_row < 0 ? work.unmasked_low : kNoKey;
+      // Most tiles lie between these: they are whole, and seen by every query.
+      const int plain_low = work.unmasked_low, table_row = work.table_row;
       const int plain_high = min(work.unmasked_high, end) - kBlockN;
       bool is_value = false;
 #pragma unroll 1
@@ -86,9 +85,11 @@ class KvLoader {
         const int start = is_value ? next - kBlockN : next;
         if (is_value) next += kBlockN;
         if (start < begin || start >= end) continue;
-        if (start >= plain_low && start <= plain_high) {
+        ptx::TmaCoord at = {0, 0, head, batch, start};
+        const bool is_plain = start >= plain_low && start <= plain_high;
+        if (is_plain && (table_row < 0 || lies_in_one_page(table_row, at))) {
           pipeline_.producer_acquire();
-          if (ptx::elect_one()) load_box({0, 0, head, batch, start}, is_value, pipeline_.full());
+          if (ptx::elect_one()) load_box(at, is_value, pipeline_.full());
         } else {
           load(work, wave, start, head, is_value);
         }
@@ -104,6 +105,18 @@ class KvLoader {
   }
 
  private:
+  // If the whole tile lies in one page, moves `at` from the tile's first key to that page.
+  __device__ __forceinline__ bool lies_in_one_page(int table_row, ptx::TmaCoord& at) const {
+    const Table& table = params_.table;
+    uint32_t index = at.outer;
+    const int offset = table.page_size.take(index);
+    if (offset + kBlockN > table.page_size.divisor) return false;
+    const uint32_t page = table.pages(index, table_row);
+    uint32_t row = page * table.page_size.divisor + offset;
+    at.outer = params_.keys.take(row), at.inner = row;
+    return page < table.page_count;
+  }
+
   __device__ __forceinline__ void load(const Work& work, int wave, int start, int head,
                                        bool is_value) {
     const int lane = threadIdx.x % kWarp;
@@ -111,13 +124,18 @@ class KvLoader {
     // A key's row in K and V is `shift` past its index.
     int shift = 0, batch = work.key_batch;
     bool is_box = true;
+    // Each lane looks up one key in 32. A later load would wait behind the copies of `gather`.
+    int rows[kLaneRows];
     if (__builtin_expect(work.table_row >= 0, false)) {
-      uint32_t first = row_of_key(params_, work, low);
+      const auto key_at = [&](int i) { return clamp(start + i * kWarp + lane, low, high - 1); };
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) rows[i] = row_of_key(params_, work, key_at(i));
+      uint32_t first = __shfl_sync(kAllLanes, rows[0], 0);
       is_box = static_cast<int>(first) >= 0;
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
-        const int key = min(low + i * kWarp + lane, high - 1);
-        is_box &= row_of_key(params_, work, key) == first + (key - low);
+        is_box &= rows[i] == first + (key_at(i) - low);
+        if (key_at(i) != start + i * kWarp + lane) rows[i] = -1;
       }
       shift = params_.keys.take(first) - low, batch += first;
       is_box = __all_sync(kAllLanes, is_box && high + shift <= params_.keys.divisor);
@@ -135,7 +153,7 @@ class KvLoader {
     const uint32_t barrier = is_screened ? screening_barrier(screenings_) : pipeline_.full();
 
     pipeline_.producer_acquire();
-    if (__builtin_expect(!is_box, false)) gather(work, start, {low, high}, head, is_value, barrier);
+    if (__builtin_expect(!is_box, false)) gather(rows, work.key_batch, head, is_value, barrier);
     if (ptx::elect_one()) {
       if (is_screened) {
         control().screenings[screenings_ % kScreenings] = {
@@ -168,8 +186,8 @@ class KvLoader {
     }
   }
 
-  // Each lane looks up one row in 32, and eight lanes copy a row's panel, in TMA's swizzle.
-  __device__ __forceinline__ void gather(const Work& work, int start, Interval keys, int head,
+  // Eight lanes copy a row's panel, in TMA's swizzle. A negative row becomes zeros.
+  __device__ __forceinline__ void gather(const int (&rows)[kLaneRows], int key_batch, int head,
                                          bool is_value, uint32_t barrier) {
     constexpr int kRowLanes = kRowBytes / kVectorBytes, kBytes = sizeof(typename Shape::Element);
     const TensorRef& tensor = is_value ? params_.v_rows : params_.k_rows;
@@ -177,17 +195,16 @@ class KvLoader {
     const int columns = (is_value ? params_.output.value_size : params_.key_size) - column;
     const char* base =
         static_cast<const char*>(tensor.data) + (head * tensor.head + column) * kBytes;
-#pragma unroll 1
+#pragma unroll
     for (int first = 0; first < kBlockN; first += kWarp) {
-      const int key = start + first + lane;
-      uint32_t batch = key >= keys.low && key < keys.high ? row_of_key(params_, work, key) : -1;
+      uint32_t batch = rows[first / kWarp];
       // Rows are whole vectors, so an odd offset can mark those that are not read.
       int64_t own = 1;
       if (static_cast<int>(batch) >= 0) {
         const int row = params_.keys.take(batch);
-        own = ((work.key_batch + batch) * tensor.batch + row * tensor.row) * kBytes;
+        own = ((key_batch + batch) * tensor.batch + row * tensor.row) * kBytes;
       }
-#pragma unroll
+#pragma unroll 4
       for (int i = 0; i < kWarp; i += kWarp / kRowLanes) {
         const int row = i + lane / kRowLanes;
         const int64_t offset = __shfl_sync(kAllLanes, own, row);

@@ -56,13 +56,14 @@ __device__ __forceinline__ Work work_of(const Params& params, const Block& block
   work.batch = params.queries.quotient(block.first);
   const int base = work.batch * params.queries.divisor;
   work.query = block.first - base, work.query_end = min(block.end - base, params.queries.divisor);
-  work.head = block.head, work.chunk = block.chunk, work.keys = block.keys;
-  work.key_batch = block.key_batch;
+  work.head = block.head, work.chunk = block.chunk;
   Anchor anchor;
   if (params.mask.type != MaskType::kNone) {
     anchor = read_spans<Shape>(params, work);
+    work.key_batch = work.batch;
   } else {
     const Band& band = params.band;
+    work.keys = block.keys, work.key_batch = block.key_batch;
     work.diagonal = base + (band.lower_right ? block.keys.high - block.sequence_end
                                              : block.keys.low - block.sequence_first);
     const Interval first = band.around(work.query + work.diagonal, work.keys),

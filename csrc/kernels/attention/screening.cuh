@@ -39,7 +39,7 @@ __device__ __forceinline__ void poison_queries(const Params& params, Work& work,
       const Extent extent =
           extent_of(params.extents, matrix_of(params.extents, work.batch, work.head), query);
       const int64_t row = work.batch * mask.batch + work.head * mask.head + query * mask.row;
-      const int column = row_of_key(params, work, key);
+      const int column = work.table_row < 0 ? key : row_of_key(params, work, key);
       with_entries<Element>(mask, [&](auto* all) { sees = shows(all + row, extent, column); });
     }
     const int index = query - work.query;

@@ -66,6 +66,15 @@ class MaskRow {
   __device__ __forceinline__ uint32_t shown(uint32_t inside) const {
     constexpr int kLoadsInFlight = 8;
     uint32_t bits = 0;
+    if (sizeof(Entry) == 1 && has_pairs()) {
+#pragma unroll
+      for (int bit = 0; bit < kBlockN / 4; bit += 2) {
+        const auto* pair = reinterpret_cast<const uint16_t*>(entries_ + key_ + bit * 4);
+        const uint32_t word = inside >> bit & 3 ? *pair : 0;
+        bits |= (word & 0xff ? 1u << bit : 0) | (word >> 8 ? 2u << bit : 0);
+      }
+      return bits & inside;
+    }
 #pragma unroll 1
     for (int first = 0; first < kBlockN / 4; first += kLoadsInFlight) {
 #pragma unroll
@@ -90,7 +99,7 @@ class MaskRow {
     // DRAM.
     const int ahead = key_ - first_column() + 2 * kCount + threadIdx.x % 4 * kCount / 2;
     if (ahead >= extent_.low && ahead < extent_.high) ptx::prefetch_to_l2(entries_ + ahead);
-    if (params_.has_mask_pairs && key_ % 2 == 0 && !list_) {
+    if (has_pairs()) {
       add<2>(scores, row, inside, [&](int at) { return entries_ + key_ + at; });
     } else {
       add<1>(scores, row, inside,
@@ -99,6 +108,10 @@ class MaskRow {
   }
 
  private:
+  __device__ __forceinline__ bool has_pairs() const {
+    return params_.has_mask_pairs && key_ % 2 == 0 && !list_;
+  }
+
   // Each load takes `kPerLoad` neighbouring entries, and is skipped if none of them is inside.
   template <int kPerLoad, int kCount, typename Address>
   __device__ __forceinline__ void add(float (&scores)[kCount], int row, uint32_t inside,
@@ -131,10 +144,11 @@ class MaskRow {
 
 // Turns scores into unnormalized probabilities and updates `state`, whose row_sum is this thread's
 // share. `rescale` becomes the factor for the rows' earlier accumulators. Only the first `kRows` of
-// the thread's rows are computed.
-template <int kRows, int kCount>
+// the thread's rows are computed. `midway` is called before the exponentials.
+template <int kRows, int kCount, typename Midway>
 __device__ __forceinline__ void online_softmax(float (&scores)[kCount], float scale_log2,
-                                               SoftmaxState (&state)[2], float (&rescale)[kRows]) {
+                                               SoftmaxState (&state)[2], float (&rescale)[kRows],
+                                               Midway midway) {
   // The exponent is one FMA, score * scale - row_max, so the rounding error of row_max stays in it.
   // Past this bound that error could overflow exp2, and the scores are scaled and rounded first.
   constexpr float kLarge = 1 << 20;
@@ -167,6 +181,7 @@ __device__ __forceinline__ void online_softmax(float (&scores)[kCount], float sc
       }
     }
   }
+  midway();
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {

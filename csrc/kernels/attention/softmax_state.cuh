@@ -37,6 +37,13 @@ class Combiner {
     return __fmaf_rn(chunk, chunk_scale_, __fmul_rn(total, total_scale_));
   }
 
+  __device__ __forceinline__ Combiner of_lane(int lane) const {
+    Combiner other = *this;
+    other.total_scale_ = __shfl_sync(kAllLanes, total_scale_, lane);
+    other.chunk_scale_ = __shfl_sync(kAllLanes, chunk_scale_, lane);
+    return other;
+  }
+
  private:
   float total_scale_, chunk_scale_;
 };

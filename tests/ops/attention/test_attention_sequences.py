@@ -120,6 +120,21 @@ def test_paged_cache(kernel, draw, layout, step):
     assert_same_bits(found, alone)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [16, 256])
+def test_pages_past_two_billion_elements(kernel, page_size):
+    q, k, _ = kernel.inputs(1, 8, 8, 1, 512, 64)
+    pages = (2**31 // (8 * 64) + 512) // page_size
+    if torch.cuda.mem_get_info()[0] < 2**32 * k.element_size():
+        pytest.skip("needs more memory")
+    cache = k.new_empty(pages, page_size, 8, 64)
+    table = torch.arange(pages - 1, pages - 1 - 512 // page_size, -1, device=kernel.device)
+    cache[table] = k[0].transpose(0, 1).unflatten(0, (-1, page_size))
+    cache = cache.transpose(1, 2)
+    found = kernel(q, cache, cache, block_table=table[None], seqused_k=_ints(kernel, [512]))
+    assert_same_bits(found[0], kernel(q, k, k)[0])
+
+
 @pytest.mark.parametrize("form", ["band", "square", *slow("lowest", "bias")])
 def test_holes(kernel, draw, form):
     size, total = (1100, 1500) if HAS_GPU else (70, 90)

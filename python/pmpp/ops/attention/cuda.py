@@ -24,7 +24,7 @@ _DECODE_ROWS, _DECODE_COLUMNS = 8, 256
 #: With more chunks, the empty ones are skipped. That costs the combine kernel one more load.
 _MAX_UNSKIPPED_CHUNKS = 16
 #: What L2 can fetch in the time that a decode kernel takes to start and to read its mask.
-_MAX_PREFETCHED_BYTES = 16 << 20
+_MAX_PREFETCHED_BYTES = 8 << 20
 _SCRATCH_ALIGNMENT = 256
 #: The share of L2 for the keys and values that CTAs read at the same time.
 _L2_DIVISOR = 2
@@ -249,7 +249,8 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[dic
         "consumers": consumers,
         "cluster": cluster,
         "evict_first": packed_heads == problem.group and not shares_keys,
-        "prefetches_chunk": kv_bytes <= _MAX_PREFETCHED_BYTES,
+        "turn_end": 0 if consumers > 1 else -1,
+        "prefetches_chunk": problem.mask is not None and kv_bytes <= _MAX_PREFETCHED_BYTES,
         "m_blocks": m_blocks,
         "section_packs": min(section_packs, packs),
         "section_stride": section_stride,
