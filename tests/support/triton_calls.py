@@ -63,6 +63,7 @@ CALLS = {
     ),
     "padding-invariant bmm": _call("_anchored_bmm", (2, 5, 20), (2, 20, 8)),
     "convolution, packed": _call("_convolution", (2, 3, 8, 8), (16, 3, 3, 3), (16,), padding=[1]),
+    "convolution with TMA": _call("_convolution", (2, 64, 8, 8), (16, 64, 3, 3)),
     "causal convolution": _call("_causal_convolution", (2, 32, 5), (32, 4), first=4),
     "batch norm": _call("_batch_norm", (2, 8, 4), (8,), lambda random: random(8).abs(), eps=0.25),
 }

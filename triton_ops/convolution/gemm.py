@@ -7,7 +7,7 @@ layer, and K is never split, so every output meets the same instructions in the 
 import triton
 import triton.language as tl
 
-from pmpp.triton_ops.convolution.taps import decoded, first_term, is_within
+from pmpp.triton_ops.convolution.taps import along_lanes, decoded, first_term, is_within
 from pmpp.triton_ops.matmul.tiles import INTERPRETED, device_function, pdl_wait, to_fp32
 
 
@@ -41,6 +41,24 @@ def _terms(term, has_term, has_row, pixels, first_taps, sizes, x_strides, AXES):
             is_inside &= is_within(pixels[axis][:, None] + shift[None, :], sizes[axis])
         term, step = term // AXES[axis].terms, step * AXES[axis].taps
     return offset, tap, has_term, is_inside & has_term[None, :]
+
+
+@device_function
+def store_tile(
+    acc, out, bias, bias_stride, image, place, plane, has_row, column, has_column, channels,
+    OUT_VECTOR: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+):  # fmt: skip
+    """Adds the bias to a tile of pixels by channels, and stores it."""
+    acc += 0.0  # A longer block of K ends in more zeros, which turn a sum of -0 into +0 too.
+    if bias is not None:
+        acc += to_fp32(tl.load(bias + column * bias_stride, has_column, 0.0))[None, :]
+    result, is_stored = acc.to(out.dtype.element_ty), has_row[:, None] & has_column[None, :]
+    if CHANNELS_LAST:
+        at = (image * plane + place)[:, None] * channels + column[None, :]
+        tl.store(out + at, result, is_stored)
+    else:
+        pixel = along_lanes(image * channels * plane, place, OUT_VECTOR)
+        tl.store(out + (column[:, None] * plane + pixel[None, :]), result.T, is_stored.T)
 
 
 @triton.jit
@@ -107,16 +125,7 @@ def implicit_gemm_kernel(
         else:
             acc = tl.dot(a, b.T, acc, input_precision=PRECISION)
 
-    # A longer block of K ends in more zeros, which turn a sum of -0 into +0. So does this.
-    acc = (acc.T if SWAP else acc) + 0.0
-    column += group * outputs
-    if bias is not None:
-        acc += to_fp32(tl.load(bias + column * bias_stride, has_column, 0.0))[None, :]
-    result, channels = acc.to(out.dtype.element_ty), groups * outputs
-    is_stored = (has_row & exists)[:, None] & has_column[None, :]
-    if CHANNELS_LAST:
-        at = (image * plane + place)[:, None] * channels + column[None, :]
-        tl.store(out + at, result, is_stored)
-    else:
-        at = column[:, None] * plane + (image * channels * plane + place)[None, :]
-        tl.store(out + at, result.T, is_stored.T)
+    store_tile(
+        acc.T if SWAP else acc, out, bias, bias_stride, image, place, plane, has_row & exists,
+        column + group * outputs, has_column, groups * outputs, OUT_VECTOR, CHANNELS_LAST,
+    )  # fmt: skip

@@ -1,41 +1,43 @@
-"""Chooses a convolution's kernel, its tile, and which operands are first packed."""
+"""Chooses a convolution's kernel, and which of its operands are first packed."""
 
-import functools
-import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-import torch
 from triton import next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pmpp.core.card import Card
 from pmpp.core.geometry import VECTOR_BYTES, ceil_div, round_up
-from pmpp.core.sizes import contiguous_strides
 from pmpp.problems.convolution import ConvolutionProblem, Images, Window
-from pmpp.triton_ops.convolution.configs import Config, choose
+from pmpp.triton_ops.convolution import configs
+from pmpp.triton_ops.convolution.configs import Config
 from pmpp.triton_ops.convolution.depthwise import depthwise_kernel
 from pmpp.triton_ops.convolution.gemm import implicit_gemm_kernel
-from pmpp.triton_ops.convolution.pack import pack_images_kernel
+from pmpp.triton_ops.convolution.operands import (
+    Operand,
+    flattened,
+    launcher,
+    needs_int64,
+    packed,
+    pixel_run,
+    vector_of,
+)
 from pmpp.triton_ops.convolution.taps import axis_of, constants
-from pmpp.triton_ops.matmul.operands import INT32_LIMIT
-from pmpp.triton_ops.matmul.tiles import INTERPRETED, encode
+from pmpp.triton_ops.convolution.tma_gemm import tma_gemm_kernel
 
 #: The shortest load that Triton can pipeline.
 _LEAST_BYTES = 4
 #: From this many filters on, tensor cores beat FMAs even on a single channel.
 _MANY_FILTERS = 16
-#: The elements that a program packs, if it loads them one by one.
-_PACK_ELEMENTS = 1024
 #: The most channels and rows that a thread of the depthwise kernel computes.
 _MOST_CHANNELS, _MOST_ROWS = 4, 8
+#: The bytes of K that one instruction of the tensor cores sums.
+_MMA_BYTES = 32
+#: A box's rows are at least this long where they are adjacent in the result, to fill sectors.
+_LEAST_WIDTH = 16
 
-
-class Operand(NamedTuple):
-    """Images as a kernel reads them, and the function that gives them from an argument."""
-
-    layout: Images
-    get: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+#: The input, the weight, and `launch(out, x, weight, bias)`.
+_Launch = tuple[Operand, Operand, Callable[..., None]]
 
 
 def prepare(
@@ -48,43 +50,62 @@ def prepare(
     return lambda out, a, b, bias, **_: launch(out, x.get(a), weight.get(b), bias)
 
 
-def _gemm(
-    problem: ConvolutionProblem, card: Card, config: Config | None
-) -> tuple[Operand, Operand, Callable[..., None]]:
-    itemsize, inputs, outputs = problem.dtype.itemsize, problem.inputs, problem.weight.images
-    widest = VECTOR_BYTES // itemsize
-    vector = min(max(next_power_of_2(inputs), _LEAST_BYTES // itemsize), widest)
+def _gemm(problem: ConvolutionProblem, card: Card, config: Config | None) -> _Launch:
+    itemsize, inputs = problem.dtype.itemsize, problem.inputs
+    vector = min(max(next_power_of_2(inputs), _LEAST_BYTES // itemsize), VECTOR_BYTES // itemsize)
     pitch = round_up(inputs, vector)
 
     def operand(images: Images, is_flat: bool = True) -> Operand:
         image, group, channel, *axes = images.strides
         is_ready = channel == 1 and inputs == pitch and is_flat and not problem.uses_tf32
-        if is_ready and _run(problem, images, image, group, *axes) >= vector:
+        if is_ready and vector_of(problem, images, image, group, *axes) >= vector:
             return Operand(images)
-        return _packed(problem, card, images, pitch, vector, problem.uses_tf32)
+        return packed(problem, card, images, pitch, vector, problem.uses_tf32)
 
-    is_pointwise = set(problem.windows) == {Window(1, 1, 0, 1)} and not problem.uses_tf32
-    run = _pixel_run(problem, _flattened(problem.x)) if is_pointwise else 1
-    run = run if run * itemsize >= _LEAST_BYTES and len(_flattened(problem.x).sizes) == 1 else 1
-    x = Operand(problem.x) if run > 1 else operand(problem.x)
-    weight = operand(problem.weight, len(_flattened(problem.weight).sizes) == 1)
+    weight = operand(problem.weight, len(flattened(problem.weight).sizes) == 1)
+    if itemsize == 4 and not problem.uses_tf32:
+        config = configs.FMA_CONFIG
+    if set(problem.windows) == {Window(1, 1, 0, 1)} and not problem.uses_tf32:
+        flat = flattened(problem.x)
+        run = pixel_run(problem, flat) if len(flat.sizes) == 1 else 1
+        if run > 1 and run * itemsize >= _LEAST_BYTES:
+            return _pointer_gemm(problem, card, config, Operand(problem.x), weight, vector, run)
+    x = operand(problem.x)
+    if _suits_tma(problem, card, pitch, x.layout, weight.layout):
+        return _tma_gemm(problem, card, config, x, weight, pitch)
+    return _pointer_gemm(problem, card, config, x, weight, vector, 1)
 
+
+def _pointer_gemm(
+    problem: ConvolutionProblem,
+    card: Card,
+    config: Config | None,
+    x: Operand,
+    weight: Operand,
+    vector: int,
+    run: int,
+) -> _Launch:
+    itemsize, outputs = problem.dtype.itemsize, problem.weight.images
     axes = tuple(axis_of(window, problem.transposed) for window in problem.windows)
-    phases, terms = (
-        math.prod(each) for each in zip(*((a.phases, a.terms) for a in axes), strict=True)
-    )
+    phases, terms = math.prod(a.phases for a in axes), math.prod(a.terms for a in axes)
     counts = (ceil_div(size, a.phases) for size, a in zip(problem.out_sizes, axes, strict=True))
     rows, plane = problem.x.images * math.prod(counts), math.prod(problem.out_sizes)
-    repeats = problem.groups * phases
-    config = config or choose(problem, card, rows, terms * pitch, repeats)
-    out_vector = math.gcd(widest, outputs if problem.channels_last else plane if phases == 1 else 1)
-    x_strides, weight_strides = x.layout.strides, _flattened(weight.layout).strides
-    launch = _launcher(
+    pitch = round_up(problem.inputs, vector)
+
+    def work(config: Config) -> tuple[int, int]:
+        tiles = ceil_div(rows, config.block_m) * ceil_div(outputs, config.block_n)
+        steps = ceil_div(terms * pitch * itemsize, 2 * config.block_k)
+        return tiles * problem.groups * phases, steps
+
+    config = config or configs.choose(configs.POINTER_CONFIGS, card, work)
+    adjacent = outputs if problem.channels_last else plane if phases == 1 else 1
+    x_strides, weight_strides = x.layout.strides, flattened(weight.layout).strides
+    launch = launcher(
         implicit_gemm_kernel,
-        ceil_div(rows, config.block_m) * ceil_div(outputs, config.block_n) * repeats,
+        work(config)[0],
         problem,
         card,
-        counts=(rows, plane, problem.groups, inputs, pitch, outputs, problem.bias_stride),
+        counts=(rows, plane, problem.groups, problem.inputs, pitch, outputs, problem.bias_stride),
         sizes=problem.x.sizes,
         out_sizes=problem.out_sizes,
         x_strides=x_strides[:3] if run > 1 else x_strides[:2] + x_strides[3:],
@@ -94,12 +115,12 @@ def _gemm(
         PHASES=phases,
         VECTOR=vector,
         RUN=run,
-        OUT_VECTOR=out_vector,
+        OUT_VECTOR=math.gcd(VECTOR_BYTES // itemsize, adjacent),
         CHANNELS_LAST=problem.channels_last,
         PRECISION="tf32" if problem.uses_tf32 or itemsize == 2 else "ieee",
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
+        BLOCK_K=config.block_k * 2 // itemsize,
         SWAP=config.swap,
         num_warps=config.warps,
         num_stages=config.stages,
@@ -107,16 +128,84 @@ def _gemm(
     return x, weight, launch
 
 
-def _depthwise(
-    problem: ConvolutionProblem, card: Card
-) -> tuple[Operand, Operand, Callable[..., None]]:
+def _suits_tma(problem: ConvolutionProblem, card: Card, pitch: int, *operands: Images) -> bool:
+    """TMA pads each tap to a block of K, which must regroup no sum and waste little."""
+    itemsize = problem.dtype.itemsize
+    is_plain = problem.groups == 1 and not problem.transposed and not needs_int64(problem)
+    is_whole = pitch * itemsize % _MMA_BYTES == 0 and pitch * itemsize > 2 * _MMA_BYTES
+    is_expanded = any(
+        size > 1 and not step
+        for each in operands
+        for size, step in zip((each.images, 1, 1, *each.sizes), each.strides, strict=True)
+    )
+    has_kernel = card.arch == 90 and (itemsize == 2 or problem.uses_tf32)
+    is_dense = all(window.stride == 1 for window in problem.windows)
+    return has_kernel and is_plain and is_whole and is_dense and not is_expanded
+
+
+def _tma_gemm(
+    problem: ConvolutionProblem,
+    card: Card,
+    config: Config | None,
+    x: Operand,
+    weight: Operand,
+    pitch: int,
+) -> _Launch:
+    itemsize, outputs = problem.dtype.itemsize, problem.weight.images
+    extent, terms = (problem.x.images, *problem.out_sizes), math.prod(problem.weight.sizes)
+    least = 1 if problem.channels_last else min(next_power_of_2(extent[-1]), _LEAST_WIDTH)
+
+    def work(config: Config) -> tuple[int, int]:
+        tiles = configs.box_of(extent, config.block_m, least)[0] * ceil_div(outputs, config.block_n)
+        return tiles, terms * ceil_div(pitch * itemsize, 2 * config.block_k)
+
+    config = config or configs.choose(configs.TMA_CONFIGS, card, work)
+    tiles, box = work(config)[0], configs.box_of(extent, config.block_m, least)[1]
+    # A persistent CTA needs shared memory for its stores too, of which fp32 would take too much.
+    is_persistent, widest = config.persistent and itemsize == 2, VECTOR_BYTES // itemsize
+    adjacent = (outputs,) if problem.channels_last else (extent[-1], box[-1])
+    launch = launcher(
+        tma_gemm_kernel,
+        min(tiles, card.num_sms) if is_persistent else tiles,
+        problem,
+        card,
+        counts=(tiles, pitch, outputs, problem.bias_stride),
+        extent=extent,
+        AXES=constants(tuple(axis_of(window, False) for window in problem.windows)),
+        TERMS=terms,
+        OUT_VECTOR=math.gcd(widest, *adjacent),
+        CHANNELS_LAST=problem.channels_last,
+        BLOCK_M=config.block_m,
+        PERSISTENT=is_persistent,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+
+    def described(operand: Operand, *axes: tuple[int, ...]) -> Operand:
+        """`axes` are the shape, the strides and the box, all without the channels."""
+        shape, steps = [*axes[0], pitch], [*(step or widest for step in axes[1]), 1]
+        block = [*axes[2], config.block_k * 2 // itemsize]
+        return operand._replace(get=lambda t: TensorDescriptor(operand.get(t), shape, steps, block))
+
+    image, _, _, *x_axes = x.layout.strides
+    each_filter, _, _, each_tap = flattened(weight.layout).strides
+    return (
+        described(x, (extent[0], *problem.x.sizes), (image, *x_axes), box),
+        described(weight, (terms, outputs), (each_tap, each_filter), (1, config.block_n)),
+        launch,
+    )
+
+
+def _depthwise(problem: ConvolutionProblem, card: Card) -> _Launch:
     x, weight, outputs = Operand(problem.x), Operand(problem.weight), problem.weight.images
     image, group, _, *x_axes = problem.x.strides
     vector = 1
     if problem.channels_last and problem.groups > 1:
-        weight = _packed(problem, card, problem.weight, 1, 1, False)
+        weight = packed(problem, card, problem.weight, 1, 1, False)
         if group == 1 == outputs:
-            vector = min(_run(problem, problem.x, problem.groups, image, *x_axes), _MOST_CHANNELS)
+            vector = min(
+                vector_of(problem, problem.x, problem.groups, image, *x_axes), _MOST_CHANNELS
+            )
 
     # A single axis may be long, and adjacent in memory. It is then neither unrolled nor shared.
     lead = len(problem.windows) == 1
@@ -130,7 +219,7 @@ def _depthwise(
     def strides(operand: Operand) -> tuple[int, ...]:
         return operand.layout.strides[:2] + (0,) * lead + operand.layout.strides[3:]
 
-    launch = _launcher(
+    launch = launcher(
         depthwise_kernel,
         ceil_div(lanes, 128 * vector),
         problem,
@@ -150,74 +239,3 @@ def _depthwise(
         num_stages=1,
     )
     return x, weight, launch
-
-
-def _packed(
-    problem: ConvolutionProblem, card: Card, images: Images, pitch: int, vector: int, tf32: bool
-) -> Operand:
-    """A copy with `pitch` adjacent channels for each pixel and group."""
-    flat, width = _flattened(images), problem.groups * pitch
-    block_channels = min(next_power_of_2(width), 64)
-    run = _pixel_run(problem, flat)
-    block_pixels = _PACK_ELEMENTS * min(run, 4) // block_channels
-    launch = _launcher(
-        pack_images_kernel,
-        ceil_div(images.pixels, block_pixels) * ceil_div(width, block_channels),
-        problem,
-        card,
-        counts=(images.pixels, problem.groups, problem.inputs, pitch),
-        sizes=flat.sizes,
-        strides=flat.strides,
-        TF32=tf32,
-        RUN=run,
-        VECTOR=vector,
-        BLOCK_PIXELS=block_pixels,
-        BLOCK_CHANNELS=block_channels,
-    )
-
-    def get(source: torch.Tensor) -> torch.Tensor:
-        target = source.new_empty(images.pixels * width)
-        launch(target, source)
-        return target
-
-    image, *axes, _ = contiguous_strides((images.images, *images.sizes, width))
-    return Operand(Images(images.images, images.sizes, (image, pitch, 1, *axes), 0), get)
-
-
-def _flattened(images: Images) -> Images:
-    """The same images with a single axis, if their pixels are evenly spaced."""
-    axes = [each for each in zip(images.sizes, images.strides[3:], strict=True) if each[0] > 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes)):
-        return images
-    strides = (*images.strides[:3], axes[-1][1] if axes else 0)
-    return images._replace(sizes=(math.prod(images.sizes),), strides=strides)
-
-
-def _run(problem: ConvolutionProblem, images: Images, *steps: int) -> int:
-    """The elements in the widest load that stays aligned after any of `steps`."""
-    itemsize = problem.dtype.itemsize
-    return math.gcd(VECTOR_BYTES // itemsize, images.misalignment // itemsize, *steps)
-
-
-def _pixel_run(problem: ConvolutionProblem, images: Images) -> int:
-    """The pixels of a channel that one aligned load can take."""
-    *outer, last = images.strides
-    is_aligned = last == 1 and not images.misalignment
-    return _run(problem, images, images.sizes[-1], *outer) if is_aligned else 1
-
-
-def _launcher(
-    kernel: Any, programs: int, problem: ConvolutionProblem, card: Card, **arguments: Any
-) -> Callable[..., None]:
-    """Binds all but the tensors. Tuples in lower case are encoded, to spare compilations."""
-    x, weight, groups = problem.x, problem.weight, problem.groups
-    extents = [x.images * groups * weight.images * math.prod(problem.out_sizes)]
-    for each in x, weight:
-        counts = each.images, groups, problem.inputs, *each.sizes
-        extents.append(sum(n * step for n, step in zip(counts, each.strides, strict=True)))
-        extents.append(each.pixels * groups * round_up(problem.inputs, VECTOR_BYTES))
-    for name, value in arguments.items():
-        arguments[name] = encode(*value) if name.islower() and type(value) is tuple else value
-    pdl = card.arch >= 90 and not INTERPRETED.value
-    options = {"INT64": max(extents) >= INT32_LIMIT, "PDL": pdl, "launch_pdl": pdl}
-    return functools.partial(kernel[(programs,)], **arguments, **options, enable_fp_fusion=False)

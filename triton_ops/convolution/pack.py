@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pmpp.triton_ops.convolution.taps import decoded
+from pmpp.triton_ops.convolution.taps import along_lanes, decoded
 from pmpp.triton_ops.matmul.pack import round_off
 from pmpp.triton_ops.matmul.tiles import pdl_wait
 
@@ -31,7 +31,7 @@ def pack_images_kernel(
     for axis in tl.static_range(LAST - 1, -1, -1):
         offset += rest % sizes[axis] * strides[3 + axis]
         rest //= sizes[axis]
-    offset += rest * strides[0]
+    offset = along_lanes(rest * strides[0], offset, RUN)
     across = column // pitch * strides[1] + column % pitch * strides[2]
     inside = (column < groups * pitch)[:, None] & (pixel < pixels)[None, :]
     is_given = inside & (column % pitch < channels)[:, None]

@@ -73,3 +73,13 @@ def decoded(encoded, INT64: tl.constexpr, UNIT: tl.constexpr = 1):
     for i in tl.static_range(len(encoded)):
         values += (decode(encoded[i], INT64) // UNIT * UNIT,)  # type: ignore[assignment]
     return values
+
+
+@device_function
+def along_lanes(starts, places, VECTOR: tl.constexpr):
+    """`starts + places`, whose neighbours are mostly adjacent in memory, for neighbouring lanes.
+
+    Triton lays a tile out along the axis with the longest runs. Offsets of unknown alignment are
+    never accessed as vectors, so claiming runs of two for them is safe.
+    """
+    return starts + places if VECTOR > 1 else tl.max_contiguous(starts + places, 2)

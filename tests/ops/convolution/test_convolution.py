@@ -14,6 +14,9 @@ ON_GPU = DEVICE == "cuda"
 #: The input's shape, the weight's, and the options.
 LAYERS = {
     "3x3": ((2, 16, 9, 8), (24, 16, 3, 3), {"padding": [1]}),
+    "3x3 through TMA": ((2, 48, 5, 6), (8, 48, 3, 2), {"padding": [2, 0], "dilation": [2, 1]}),
+    "1D through TMA": ((2, 48, 11), (8, 48, 3), {"padding": [1]}),
+    "3D through TMA": ((2, 48, 2, 3, 2), (8, 48, 2, 2, 1), {"padding": [1, 0, 0]}),
     "stem": ((2, 3, 12, 10), (16, 3, 5, 5), {"stride": [2], "padding": [2]}),
     "1x1": ((2, 20, 4, 6), (9, 20, 1, 1), {}),
     "grouped 1D": ((2, 12, 21), (4, 6, 3), {"groups": 2, "dilation": [2], "padding": [3]}),
@@ -92,11 +95,14 @@ def test_fp32_follows_the_setting_of_cudnn(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("side", [1, 3])
 def test_no_tile_changes_a_bit(side, dtype):
-    x, weight = normal(96, 72, 14, 14, dtype=dtype), normal(256, 72, side, side, dtype=dtype)
+    x, weight = normal(96, 80, 14, 14, dtype=dtype), normal(256, 80, side, side, dtype=dtype)
     result = convolve(x, weight, padding=[side // 2])
     for batch, filters in (1, 256), (24, 256), (96, 64):
         part = convolve(x[:batch], weight[:filters], padding=[side // 2])
         assert_same_bits(part, result[:batch, :filters])
+    # TMA cannot take a stride, nor read a 1x1 filter's contiguous input.
+    assert_same_bits(convolve(x, weight, padding=[side // 2], stride=[2]), result[..., ::2, ::2])
+    assert_same_bits(convolve(channels_last(x), weight, padding=[side // 2]), result)
 
 
 @pytest.mark.gpu
@@ -123,8 +129,8 @@ def test_bad_input_is_named(shape, options, message):
 
 
 @pytest.mark.slow
-def test_the_largest_tile_fits_other_cards():
+def test_the_largest_tile_fits_each_card():
     x, weight = torch.empty(64, 256, 14, 14, device="meta"), torch.empty(256, 256, 3, 3)
     cases = [Case((channels_last(x.half()), channels_last(weight.half())), {"padding": [1]})]
-    kernels = compile_launches("_convolution", cases, archs=(86, 100))
-    assert [kernel.name for kernel in kernels] == ["implicit_gemm_kernel"] * 2
+    kernels = compile_launches("_convolution", cases, archs=(86, 90, 100))
+    assert ["tma" in kernel.name for kernel in kernels] == [False, True, False]

@@ -15,9 +15,10 @@ from trust.trial import Bounds, Trial
 def _draw_convolution(draws):
     rank, dtype = draws.choice([1, 2, 2, 3]), draws.choice(draws.usable(DTYPES))
     groups, transposed = draws.choice([1, 1, 2, 8 if draws.on_gpu else 1]), draws.chance(0.3)
-    inputs, outputs = draws.choice([1, 1, 3, 8, 24]), draws.choice([1, 1, 2, 16, 40])
+    inputs, outputs = draws.choice([1, 1, 3, 8, 24, 48, 48]), draws.choice([1, 1, 2, 16, 40])
     most = 1 if draws.chance(0.2) else 3 if rank < (3 if draws.on_gpu else 2) else 2
     taps, stride, dilation = ([draws.randint(1, most) for _ in range(rank)] for _ in "tsd")
+    stride = stride if draws.chance(0.5) else [1] * rank
     options = {"stride": stride, "dilation": dilation, "transposed": transposed, "groups": groups}
     options["padding"] = [draws.randint(0, (each - 1) // 2) for each in taps]
     options["output_padding"] = [draws.randrange(each) * transposed for each in stride]
