@@ -5,6 +5,7 @@
 // and normalize the next few tokens into shared memory while the consumer warps walk the last few.
 #pragma once
 
+#include <algorithm>
 #include <iterator>
 
 #include "../driver.h"
@@ -42,99 +43,162 @@ struct Tensor {
 struct Params {
   Tensor q, k, v, g, beta, state, sequences, out, final_state;
   int tokens, heads, heads_per_key, rows, columns, slices;
-  Dtype dtype, out_dtype;
+  Dtype dtype;
   Vectors state_vectors, final_vectors;
-  bool fp32_beta, normalize;
+  bool fp32_beta, fp32_out, normalize;
+  // Whether the heads of q, k, v and a decay for each row are made of aligned runs of four.
+  bool is_aligned;
   float scale;
 };
 
 // A lane holds `kRows` by `kColumns` of the state.
-template <Rule kRule_, int kRows_, int kColumns_>
+template <Rule kRule_, int kRows_, int kColumns_, int kStyle_ = 0>
 struct Shape {
+  static constexpr int kStyle = kStyle_;
   static constexpr Rule kRule = kRule_;
   static constexpr int kRows = kRows_, kColumns = kColumns_;
   static constexpr int kSlice = kConsumers / kParts * kColumns, kTokens = kRows > 16 ? 8 : 16;
-  // The padding spreads the four tokens that a producer warp writes over all banks.
-  static constexpr int kPitch = kRows * kParts + 8;
+  static constexpr int kKey = kRows * kParts;
+  static constexpr bool kPerRow = kRule == Rule::kRowDelta;
 
   struct alignas(16) Stage {
-    float q[kTokens][kPitch], k[kTokens][kPitch], v[kTokens][kSlice + 8];
-    float row_decay[kRule == Rule::kRowDelta ? kTokens : 1][kPitch];
-    float out[kTokens][kSlice + 8];
+    float q[kTokens][kKey], k[kTokens][kKey];
+    float row_decay[kPerRow ? kTokens : 1][kKey];
+    float v[kTokens][kSlice], out[kTokens][kSlice + kParts];
     float2 decay_and_beta[kTokens];
     int is_start[kTokens];
   };
 };
 
 struct Place {
-  int batch, head, first_column;
+  int batch, head, key_head, first_column;
 };
 
-// Every `kParts`th element from `part` on, with zeros from `count` on.
-template <int kCount, typename T>
-__device__ Vector<float, kCount> load_part(T* from, int part, int count) {
-  Vector<float, kCount> values;
-  // Unless it is pinned, the whole address is computed again for each load.
-  char* address = reinterpret_cast<char*>(from + part);
-  ptx::pin(address);
-  from = reinterpret_cast<T*>(address);
+// Both kinds of warp meet here, from branches of their own.
+__device__ void swap_stages() { __barrier_sync(0); }
+
+// One of a token's `kParts` lanes takes every `kParts`th run of four elements.
+template <typename T, int kCount>
+struct Runs {
+  static constexpr int kStep = 4 * kParts;
+  Vector<T, 4> runs[kCount / kStep];
+
+  // `from` is this lane's first element, and those from `count` on are zeros.
+  __device__ void load(const T* from, int count, bool is_aligned) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    values[i] =
-        convert<float>(i * kParts < count - part ? from[i * kParts] : convert<T>(0.f));
+    for (int i = 0; i < kCount; i += kStep) {
+      auto& run = runs[i / kStep] = {};
+      if (is_aligned && i < count) run = *reinterpret_cast<const Vector<T, 4>*>(from + i);
+    }
+    if (is_aligned) return;
+    // Unless it is pinned, each element's address keeps registers throughout the caller's loop.
+    char* address = reinterpret_cast<char*>(const_cast<T*>(from));
+    ptx::pin(address);
+    from = reinterpret_cast<T*>(address);
+#pragma unroll
+    for (int i = 0; i < kCount / kParts; ++i) {
+      if (const int at = i / 4 * kStep + i % 4; at < count) runs[i / 4][i % 4] = from[at];
+    }
   }
-  return values;
-}
 
-template <int kCount>
-__device__ float inverse_norm(const Vector<float, kCount>& values) {
-  float sum = 0;
+  // Writes `function` of each element, in fp32. `to` is this lane's first element.
+  template <typename Function>
+  __device__ void stage(float* to, Function function) const {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) sum = fmaf(values[i], values[i], sum);
+    for (int i = 0; i < kCount; i += kStep) {
+      Vector<float, 4> run;
 #pragma unroll
-  for (int mask = 1; mask < kParts; mask *= 2) sum += __shfl_xor_sync(kAllLanes, sum, mask);
-  return rsqrtf(sum + 1e-6f);
-}
+      for (int j = 0; j < 4; ++j) run[j] = function(convert<float>(runs[i / kStep][j]));
+      *reinterpret_cast<Vector<float, 4>*>(to + i) = run;
+    }
+  }
 
-// Fills a stage with the tokens from `first` on. `kParts` lanes take each token.
+  __device__ float inverse_norm() const {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < kCount / kParts; ++i) {
+      const float value = convert<float>(runs[i / 4][i % 4]);
+      sums[i % 4] = fmaf(value, value, sums[i % 4]);
+    }
+    float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+#pragma unroll
+    for (int mask = 1; mask < kParts; mask *= 2) sum += __shfl_xor_sync(kAllLanes, sum, mask);
+    return rsqrtf(sum + 1e-6f);
+  }
+};
+
+// `kParts` lanes stage each token, and store its output two rounds later.
 template <typename S, typename T>
-__device__ void produce(const Params& p, Place place, int first, typename S::Stage& stage) {
-  const int thread = threadIdx.x - kConsumers, part = thread % kParts;
-  const int count = min(S::kTokens, p.tokens - first);
-  const auto [batch, head, column] = place;
-  // A warp stays whole for its shuffles, so lanes past the end repeat the last token.
-  for (int slot = thread / kParts; slot / 4 * 4 < count;
-       slot += (blockDim.x - kConsumers) / kParts) {
-    const int token = first + min(slot, count - 1), key = head / p.heads_per_key;
-    const auto q = load_part<S::kRows>(p.q.at<T>(batch, token, key), part, p.rows);
-    const auto k = load_part<S::kRows>(p.k.at<T>(batch, token, key), part, p.rows);
-    const auto v = load_part<S::kSlice / kParts>(p.v.at<T>(batch, token, head) + column, part,
-                                                 p.columns - column);
-    constexpr bool kPerRow = S::kRule == Rule::kRowDelta;
-    const auto g = load_part<kPerRow ? S::kRows : 1>(p.g.at<float>(batch, token, head), part,
-                                                     kPerRow ? p.rows : 1);
-    const float beta = p.fp32_beta ? *p.beta.at<float>(batch, token, head)
-                                   : convert<float>(*p.beta.at<T>(batch, token, head));
-    const bool is_start =
-        p.sequences.data && token > 0 &&
-        *p.sequences.at<int64_t>(batch, token, 0) != *p.sequences.at<int64_t>(batch, token - 1, 0);
+struct Producer {
+  const Params& p;
+  const Place at;
+  const int slot = (threadIdx.x - kConsumers) / kParts, first = threadIdx.x % kParts * 4;
+  const int column = at.first_column + first;
 
-    const float q_factor = p.normalize ? inverse_norm(q) * p.scale : p.scale;
-    const float k_factor = p.normalize ? inverse_norm(k) : 1.f;
-#pragma unroll
-    for (int i = 0; i < S::kRows; ++i) {
-      stage.q[slot][i * kParts + part] = q[i] * q_factor;
-      stage.k[slot][i * kParts + part] = k[i] * k_factor;
-      if constexpr (kPerRow) stage.row_decay[slot][i * kParts + part] = expf(g[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < S::kSlice / kParts; ++i) stage.v[slot][i * kParts + part] = v[i];
-    if (part == 0) {
-      stage.decay_and_beta[slot] = {expf(g[0]), beta};
-      stage.is_start[slot] = is_start;
+  // The next token to be staged. Its loads have a whole round to arrive.
+  Runs<T, S::kKey> q, k;
+  Runs<T, S::kSlice> v;
+  Runs<float, S::kKey> row_g;
+  float g, fp32_beta;
+  T beta;
+  int64_t sequence = 0, sequence_before = 0;
+
+  // A warp stays whole for its shuffles, so lanes past the end repeat the last token.
+  __device__ void load(int round) {
+    const int token = min(round * S::kTokens + slot, p.tokens - 1), rows = p.rows - first;
+    q.load(p.q.at<T>(at.batch, token, at.key_head) + first, rows, p.is_aligned);
+    k.load(p.k.at<T>(at.batch, token, at.key_head) + first, rows, p.is_aligned);
+    v.load(p.v.at<T>(at.batch, token, at.head) + column, p.columns - column, p.is_aligned);
+    const float* const decays = p.g.at<float>(at.batch, token, at.head);
+    if constexpr (S::kPerRow) row_g.load(decays + first, rows, p.is_aligned);
+    g = *decays;
+    if (p.fp32_beta) fp32_beta = *p.beta.at<float>(at.batch, token, at.head);
+    if (!p.fp32_beta) beta = *p.beta.at<T>(at.batch, token, at.head);
+    if (p.sequences.data) {
+      sequence = *p.sequences.at<int64_t>(at.batch, token, 0);
+      sequence_before = *p.sequences.at<int64_t>(at.batch, max(token - 1, 0), 0);
     }
   }
-}
+
+  __device__ void fill(typename S::Stage& stage) const {
+    const float q_norm = q.inverse_norm(), k_norm = k.inverse_norm();
+    const float q_factor = p.normalize ? q_norm * p.scale : p.scale;
+    const float k_factor = p.normalize ? k_norm : 1.f;
+    q.stage(stage.q[slot] + first, [=](float x) { return x * q_factor; });
+    k.stage(stage.k[slot] + first, [=](float x) { return x * k_factor; });
+    v.stage(stage.v[slot] + first, [](float x) { return x; });
+    if constexpr (S::kPerRow) {
+      row_g.stage(stage.row_decay[slot] + first, [](float x) { return expf(x); });
+    }
+    // A token's lanes all write the same values.
+    stage.decay_and_beta[slot] = {expf(g), p.fp32_beta ? fp32_beta : convert<float>(beta)};
+    stage.is_start[slot] = sequence != sequence_before;
+  }
+
+  template <typename Out>
+  __device__ void drain(const typename S::Stage& stage, int token) const {
+    Out* const to = p.out.at<Out>(at.batch, token, at.head) + at.first_column;
+#pragma unroll
+    for (int i = 0; i < S::kSlice; i += kParts) {
+      const int own = i + first / 4;
+      if (own < p.columns - at.first_column) to[own] = convert<Out>(stage.out[slot][own]);
+    }
+  }
+
+  __device__ void run(typename S::Stage* stages, int rounds) {
+    ptx::pdl_wait();
+#pragma unroll 1
+    for (int round = -1; round < rounds + 2; ++round) {
+      auto& stage = stages[round & 1];
+      if (0 <= round && round < rounds) fill(stage);
+      if (round + 1 < rounds) load(round + 1);
+      if (const int token = (round - 2) * S::kTokens + slot; round >= 2 && token < p.tokens) {
+        p.fp32_out ? drain<float>(stage, token) : drain<T>(stage, token);
+      }
+      if (0 <= round && round <= rounds) swap_stages();
+    }
+  }
+};
 
 // A lane's part of the state. Its rows come in runs of four, so that they load as vectors.
 template <typename S>
@@ -208,23 +272,29 @@ struct Consumer {
     return sums;
   }
 
-  __device__ void decay_rows(const Vector<float, kRows>& decay) {
+  // A token's key, its decays, and this lane's part of what the state predicts for it.
+  struct Key {
+    Vector<float, kRows> rows, decays;
+    Row predicted;
+  };
+
+  __device__ Key look_up(const typename S::Stage& stage, int slot) const {
+    Key key{own_rows(stage.k[slot])};
+    auto decayed = key.rows;
+    if constexpr (S::kPerRow) {
+      key.decays = own_rows(stage.row_decay[slot]);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) state[i][c] = __fmul_rn(state[i][c], decay[i]);
+      for (int i = 0; i < kRows; ++i) decayed[i] *= key.decays[i];
     }
+    if constexpr (S::kRule != Rule::kAdd) key.predicted = read(decayed);
+    return key;
   }
 
-  // Takes in one token, and gives this lane's part of its output.
-  __device__ Row step(const typename S::Stage& stage, int slot) {
-    const auto k = own_rows(stage.k[slot]);
+  // What a token adds to each column, for each unit of its key.
+  __device__ Row update_of(const typename S::Stage& stage, int slot, Row predicted) const {
     const auto [decay, beta] = stage.decay_and_beta[slot];
     Row update = *reinterpret_cast<const Row*>(&stage.v[slot][column]);
-    constexpr bool kPerRow = S::kRule == Rule::kRowDelta;
-    if constexpr (kPerRow) decay_rows(own_rows(stage.row_decay[slot]));
     if constexpr (S::kRule != Rule::kAdd) {
-      Row predicted = read(k);
 #pragma unroll
       for (int mask = 16; mask >= 4; mask /= 2) {
 #pragma unroll
@@ -234,18 +304,24 @@ struct Consumer {
       }
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
-        update[c] = fmaf(predicted[c], kPerRow ? -1.f : -decay, update[c]);
+        update[c] = fmaf(predicted[c], S::kPerRow ? -1.f : -decay, update[c]);
       }
     }
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) update[c] = __fmul_rn(update[c], beta);
+    return update;
+  }
+
+  __device__ void absorb(const typename S::Stage& stage, int slot, const Key& key, Row update) {
+    const float decay = stage.decay_and_beta[slot].x;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
-        const float kept = kPerRow ? state[i][c] : __fmul_rn(state[i][c], decay);
-        state[i][c] = fmaf(k[i], __fmul_rn(update[c], beta), kept);
+        const float kept = __fmul_rn(state[i][c], S::kPerRow ? key.decays[i] : decay);
+        state[i][c] = fmaf(key.rows[i], update[c], kept);
       }
     }
-    return read(own_rows(stage.q[slot]));
   }
 
   // Adds up the parts of column `part * kColumns / kParts`. While a lane has several columns, it
@@ -273,44 +349,36 @@ struct Consumer {
         for (int i = 0; i < kRows; ++i) state[i] = {};
       }
       const int end = slot + __ffs((starts | 1u << count) >> (slot + 1));
-      // Each output is added up during the next token, whose work hides the shuffles' latency.
+      // A token's output is computed during the next token's shuffles, to hide their latency.
       const int own = column + part * kColumns / kParts;
       const bool is_writer = part % (kParts / kColumns) == 0;
-      Row sums = step(stage, slot);
+      Key key = look_up(stage, slot);
+      absorb(stage, slot, key, update_of(stage, slot, key.predicted));
+      if constexpr (S::kStyle == 1) {
+        if (++slot < end) key = look_up(stage, slot);
 #pragma unroll 1
-      for (++slot; slot < end; ++slot) {
-        const float last = add_parts(sums);
-        sums = step(stage, slot);
-        if (is_writer) stage.out[slot - 1][own] = last;
+        for (; slot < end; ++slot) {
+          const Row update = update_of(stage, slot, key.predicted);
+          const float out = add_parts(read(own_rows(stage.q[slot - 1])));
+          absorb(stage, slot, key, update);
+          key = look_up(stage, min(slot + 1, end - 1));
+          if (is_writer) stage.out[slot - 1][own] = out;
+        }
+      } else {
+#pragma unroll(S::kStyle == 2 ? 3 : 1)
+        for (++slot; slot < end; ++slot) {
+          key = look_up(stage, slot);
+          const Row update = update_of(stage, slot, key.predicted);
+          const float out = add_parts(read(own_rows(stage.q[slot - 1])));
+          absorb(stage, slot, key, update);
+          if (is_writer) stage.out[slot - 1][own] = out;
+        }
       }
-      const float last = add_parts(sums);
-      if (is_writer) stage.out[slot - 1][own] = last;
+      const float out = add_parts(read(own_rows(stage.q[slot - 1])));
+      if (is_writer) stage.out[slot - 1][own] = out;
     }
   }
 };
-
-// Stores the outputs of a stage, whose tokens are those from `first` on.
-template <typename S, typename T>
-__device__ void store(const Params& p, Place place, int first, const typename S::Stage& stage) {
-  const int thread = threadIdx.x - kConsumers, part = thread % kParts;
-  const int count = min(S::kTokens, p.tokens - first);
-  for (int slot = thread / kParts; slot < count; slot += (blockDim.x - kConsumers) / kParts) {
-    T* const to = p.out.at<T>(place.batch, first + slot, place.head) + place.first_column + part;
-#pragma unroll
-    for (int i = 0; i < S::kSlice; i += kParts) {
-      if (i < p.columns - place.first_column - part) to[i] = convert<T>(stage.out[slot][part + i]);
-    }
-  }
-}
-
-template <typename Function>
-__device__ void with_type(Dtype dtype, Function function) {
-  if (dtype == Dtype::kBFloat16) return function(__nv_bfloat16{});
-  return dtype == Dtype::kFloat16 ? function(__half{}) : function(0.f);
-}
-
-// Both kinds of warp meet here, from branches of their own.
-__device__ void swap_stages() { __barrier_sync(0); }
 
 template <typename S>
 __global__ void __launch_bounds__(2 * kConsumers, S::kRows > 16 ? 1 : 2)
@@ -318,13 +386,13 @@ __global__ void __launch_bounds__(2 * kConsumers, S::kRows > 16 ? 1 : 2)
   extern __shared__ float4 shared[];
   auto* const stages = reinterpret_cast<typename S::Stage*>(shared);
   const int slice = blockIdx.x % p.slices, head = blockIdx.x / p.slices;
-  const Place place{head / p.heads, head % p.heads, slice * S::kSlice};
+  const Place place{head / p.heads, head % p.heads, head % p.heads / p.heads_per_key, slice * S::kSlice};
   const int rounds = (p.tokens + S::kTokens - 1) / S::kTokens;
   ptx::pdl_launch_dependents();
-  ptx::pdl_wait();
 
   if (threadIdx.x < kConsumers) {
     Consumer<S> consumer;
+    ptx::pdl_wait();
     if (p.state.data) consumer.template move_state<false>(p, p.state, p.state_vectors, place);
     swap_stages();
     for (int round = 0; round < rounds; ++round) {
@@ -332,19 +400,12 @@ __global__ void __launch_bounds__(2 * kConsumers, S::kRows > 16 ? 1 : 2)
       swap_stages();
     }
     consumer.template move_state<true>(p, p.final_state, p.final_vectors, place);
-    return;
-  }
-  for (int round = 0; round < rounds + 2; ++round) {
-    auto& stage = stages[round % 2];
-    if (round < rounds) {
-      with_type(p.dtype,
-                [&](auto x) { produce<S, decltype(x)>(p, place, round * S::kTokens, stage); });
-    }
-    if (round >= 2) {
-      const int first = (round - 2) * S::kTokens;
-      with_type(p.out_dtype, [&](auto x) { store<S, decltype(x)>(p, place, first, stage); });
-    }
-    if (round <= rounds) swap_stages();
+  } else if (p.dtype == Dtype::kBFloat16) {
+    Producer<S, __nv_bfloat16>{p, place}.run(stages, rounds);
+  } else if (p.dtype == Dtype::kFloat16) {
+    Producer<S, __half>{p, place}.run(stages, rounds);
+  } else {
+    Producer<S, float>{p, place}.run(stages, rounds);
   }
 }
 
@@ -366,14 +427,16 @@ Step prepare(const Settings& settings) {
   planned.columns = settings.integer("columns");
   planned.slices = (planned.columns + S::kSlice - 1) / S::kSlice;
   planned.dtype = static_cast<Dtype>(settings.integer("dtype"));
-  planned.out_dtype = static_cast<Dtype>(settings.integer("out_dtype"));
+  planned.fp32_out = settings.integer("fp32_out");
   planned.state_vectors = static_cast<Vectors>(settings.integer("state_vectors"));
   planned.final_vectors = static_cast<Vectors>(settings.integer("final_vectors"));
   planned.fp32_beta = settings.integer("fp32_beta");
+  planned.is_aligned = settings.integer("is_aligned");
   planned.normalize = settings.integer("normalize");
+  // With no idle producers, an SM holds more states in flight.
   const int stages = planned.tokens > S::kTokens ? 2 : 1;
   const Launcher launch(recur<S>, settings.integer("batch") * planned.heads * planned.slices,
-                        kConsumers + settings.integer("producers"),
+                        kConsumers + (std::min(planned.tokens, S::kTokens) * kParts + 31) / 32 * 32,
                         stages * sizeof(typename S::Stage));
   return [=](const Call& call) {
     Params params = planned;

@@ -1,6 +1,7 @@
 """Plans the one launch of `_linear_attention`."""
 
 import enum
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +40,12 @@ class RecurrenceProblem(NamedTuple):
     #: Four for each of `_BUFFERS`.
     strides: tuple[int, ...]
     dtype: int
-    out_dtype: int
+    fp32_out: bool
     state_vectors: Vectors
     final_vectors: Vectors
     fp32_beta: bool
     normalize: bool
+    is_aligned: bool
 
 
 def describe(results: tuple[torch.Tensor, ...], *tensors: Any, **options: Any) -> RecurrenceProblem:
@@ -66,21 +68,26 @@ def describe(results: tuple[torch.Tensor, ...], *tensors: Any, **options: Any) -
         columns,
         sum(strides, ()),
         DTYPES.index(q.dtype),
-        DTYPES.index(out.dtype),
+        out.dtype == torch.float32,
         _vectors(state),
         _vectors(final),
         beta.dtype == torch.float32,
         options["normalize"],
+        all(_has_runs(each, 3) for each in (q, k, v, g)[: 3 + (g.shape[3] > 1)]),
     )
 
 
+def _has_runs(tensor: torch.Tensor, axis: int) -> bool:
+    """Whether it is made of aligned runs of four elements along `axis`."""
+    others = (step for at, step in enumerate(tensor.stride()) if at != axis)
+    is_aligned = misalignment(tensor) % (4 * tensor.itemsize) == 0
+    return is_aligned and tensor.stride(axis) == 1 and math.gcd(4, tensor.shape[axis], *others) == 4
+
+
 def _vectors(state: torch.Tensor | None) -> Vectors:
-    if state is not None and not misalignment(state):
-        for axis, kind in (3, Vectors.COLUMNS), (2, Vectors.ROWS):
-            others = (step for at, step in enumerate(state.stride()) if at != axis)
-            if state.stride(axis) == 1 and not any(n % 4 for n in (state.shape[axis], *others)):
-                return kind
-    return Vectors.NONE
+    if state is not None and _has_runs(state, 3):
+        return Vectors.COLUMNS
+    return Vectors.ROWS if state is not None and _has_runs(state, 2) else Vectors.NONE
 
 
 def plan(problem: RecurrenceProblem, card: Card) -> Plan:
@@ -91,7 +98,5 @@ def plan(problem: RecurrenceProblem, card: Card) -> Plan:
     ctas = problem.batch * problem.heads * ceil_div(problem.columns, 2 * _LANE_GROUPS)
     columns = 4 if rows == 16 and ctas > card.num_sms and problem.columns > 2 * _LANE_GROUPS else 2
     settings = problem._asdict()
-    # One warp stages four tokens. With no idle warps, an SM holds more states in flight.
-    settings["producers"] = 32 if problem.tokens <= 4 else 128
     name = f"recurrence_{settings.pop('rule')}_{rows}x{columns}"
     return Plan([Step(name, [*map(Buffer, _BUFFERS)], settings)])
