@@ -15,6 +15,7 @@ from pmpp.ops.gated.function import gated_matmul
 from pmpp.ops.grayscale.op import grayscale
 from pmpp.ops.grouped.function import grouped_matmul
 from pmpp.ops.matmul.function import matmul
+from pmpp.ops.sample.op import sample
 from pmpp.ops.vadd.op import vadd
 from pmpp.registration.after_import import after_import as _after_import
 
@@ -29,6 +30,7 @@ __all__ = [
     "matmul",
     "nn",
     "replay",
+    "sample",
     "vadd",
 ]
 

@@ -18,6 +18,7 @@ from pmpp.ops.padding_invariant_bmm import op as padding_invariant_bmm
 from pmpp.ops.recurrence import causal_convolution, linear_attention
 from pmpp.ops.reduce import op as reduce
 from pmpp.ops.routing import combine, spread
+from pmpp.ops.sample import op as sample
 from pmpp.ops.vadd import op as vadd
 from pmpp.registration import library
 
@@ -32,6 +33,7 @@ ALL = (
     over_k.OP,
     gated.OP,
     gated.WITH_SUMS,
+    sample.OP,
     spread.OP,
     combine.OP,
     reduce.OP,

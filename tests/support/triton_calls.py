@@ -28,6 +28,10 @@ def _offsets(random):
     return torch.tensor([24, 24, 64], dtype=torch.int32, device=random(1).device)
 
 
+def _integers(random):
+    return (100 * random(3)).long()
+
+
 def _mask(random):
     return random(1, 1, 1, 2100) > -1
 
@@ -65,6 +69,7 @@ CALLS = {
     "convolution, packed": _call("_convolution", (2, 3, 8, 8), (16, 3, 3, 3), (16,), padding=[1]),
     "convolution with TMA": _call("_convolution", (2, 64, 8, 8), (16, 64, 3, 3)),
     "causal convolution": _call("_causal_convolution", (2, 32, 5), (32, 4), first=4),
+    "sample": _call("sample", (3, 2100), _integers, _integers, temperature=0.75),
     "batch norm": _call("_batch_norm", (2, 8, 4), (8,), lambda random: random(8).abs(), eps=0.25),
 }
 

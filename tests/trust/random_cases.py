@@ -13,6 +13,7 @@ _SHARES = {
     "_joined_matmul": (1, 0),
     "grouped_matmul": (4, 1),
     "gated_matmul": (3, 1),
+    "sample": (0, 1),
     "_gated_matmul_with_sums": (1, 0),
     "_grouped_over_k": (1, 1),
     "_spread_tokens": (1, 0),

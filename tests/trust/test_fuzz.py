@@ -43,7 +43,7 @@ def test_random_cases(target, op):
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_wrong_element_is_caught(op, monkeypatch):
-    call, caught, has_only_indices = calls.call, 0, op == "_mask_extents"
+    call, caught, has_only_indices = calls.call, 0, op in ("_mask_extents", "sample")
 
     def last_of(results):
         """The last that is not an index, if there is one."""

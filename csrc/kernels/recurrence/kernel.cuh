@@ -386,7 +386,8 @@ __global__ void __launch_bounds__(2 * kConsumers, S::kRows > 16 ? 1 : 2)
   extern __shared__ float4 shared[];
   auto* const stages = reinterpret_cast<typename S::Stage*>(shared);
   const int slice = blockIdx.x % p.slices, head = blockIdx.x / p.slices;
-  const Place place{head / p.heads, head % p.heads, head % p.heads / p.heads_per_key, slice * S::kSlice};
+  const Place place{head / p.heads, head % p.heads, head % p.heads / p.heads_per_key,
+                    slice * S::kSlice};
   const int rounds = (p.tokens + S::kTokens - 1) / S::kTokens;
   ptx::pdl_launch_dependents();
 

@@ -86,6 +86,7 @@ def _auto(states: Mapping[str, health.Health]) -> str:
         choices = {
             name: next((each for each in backends.ranking(op, card) if each in working), "none")
             for name, op in OPS.items()
+            if op.cuda and op.triton
         }
         names = set(choices.values())
         each = ", ".join(f"{name} for {op}" for op, name in choices.items())

@@ -10,9 +10,10 @@ from trust.ops import (
     padding_invariant_bmm,
     reduce,
     routing,
+    sample,
     vadd,
 )
 
 TRIALS = vadd.TRIALS | grayscale.TRIALS | matmul.TRIALS | grouped.TRIALS | reduce.TRIALS
 TRIALS |= padding_invariant_bmm.TRIALS | attention.TRIALS | routing.TRIALS | layers.TRIALS
-TRIALS |= attention_backward.TRIALS
+TRIALS |= attention_backward.TRIALS | sample.TRIALS
