@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from support.invariance import DEVICE, device, invariant_device  # noqa: F401
+from support.tiny_models import build, packed, padded, sequences, with_holes
 from torch import nn
 
 import pmpp
@@ -107,3 +109,133 @@ def test_an_output_that_changes_shape_is_a_difference():
 def test_nothing_to_compare_is_an_error(model, x, message):
     with pytest.raises(ValueError, match=message):
         pmpp.check_invariance(model, x)
+
+
+MASK = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1], [0, 1, 0, 1], [0, 0, 0, 1], [0, 0, 0, 0]])
+
+
+def test_padded_places_are_not_compared_and_tokens_are_found_on_any_axis():
+    def model(x, attention_mask):
+        y = x + (1 - attention_mask[..., None]) * len(x)
+        scores = y[:, :, None, 0] * y[:, None, :, 1]
+        return y, y.flatten(0, 1), y.transpose(0, 1), scores, y[:, -1], y.sum()
+
+    report = pmpp.check_invariance(model, torch.randn(5, 4, 3), MASK)
+    assert report and (report.rows, report.comparisons) == ((0, 1, 2, 3), ("padding",))
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1, 2)], ids=["a batch", "one row"])
+def test_padding_that_reaches_a_token_is_found(rows):
+    def model(batch):
+        return (batch["x"] * 2).cumsum(1)
+
+    batch = {"x": torch.rand(5, 4)[rows], "attention_mask": MASK[rows]}
+    report = pmpp.check_invariance(model, batch)
+    assert (report.row, report.op) == (len(report.rows) - 1, "torch.Tensor.cumsum")
+    assert report.difference == "2 of the 2 elements of output changed"
+
+
+@pytest.mark.parametrize(
+    ("model", "mask", "why"),
+    [
+        (lambda x, attention_mask: x[:, ::3], MASK, "its tokens cannot be matched"),
+        (lambda x, attention_mask: x, MASK[:, None, None], "not a row of ones and zeros"),
+    ],
+)
+def test_rows_keep_their_padding_if_they_must_and_the_report_says_so(model, mask, why):
+    report = pmpp.check_invariance(model, torch.randn(5, 4, 2), attention_mask=mask)
+    assert report and report.comparisons == ("batch",)
+    assert why in dict(report.skipped)["padding"] and why in str(report)
+
+
+class Scale(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.weight, self.function = nn.Parameter(torch.ones(())), function
+
+    def forward(self, x):
+        return self.function(x * self.weight)
+
+
+def test_a_forward_with_gradients_is_compared_if_the_model_allows_it():
+    x = torch.randn(3, 4)
+    report = pmpp.check_invariance(nn.Sequential(Scale(lambda x: x + x.requires_grad)), x)
+    assert (report.comparisons, report.rows, report.row) == (("batch", "gradients"), (0, 1, 2), 0)
+    assert report.module == "0"
+    report = pmpp.check_invariance(Scale(lambda x: torch.from_numpy(x.numpy())), x)
+    assert report and "Can't call numpy()" in dict(report.skipped)["gradients"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"), [(nn.Dropout(), "Two runs"), (nn.BatchNorm1d(4), "Batch norm in training")]
+)
+def test_training_mode_is_named(layer, cause):
+    report = pmpp.check_invariance(layer, torch.randn(3, 4, 9))
+    assert [each.startswith(cause) for each in report.causes] == [True, False, False]
+    assert "The mode is off" in str(report) and "not on a GPU" in str(report)
+
+
+@pytest.fixture
+def llama(invariant_device):  # noqa: F811
+    """A model in the mode, and three sequences."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 32, "hidden_size": 64, "head_dim": 16}
+    rows = [row[:n] for row, n in zip(sequences(1, 9, DEVICE) * 3, (9, 4, 1), strict=True)]
+    with pmpp.batch_invariant():
+        yield build("llama", torch.float32, DEVICE, **sizes), [row.flip(0) for row in rows]
+
+
+@pytest.mark.parametrize("layout", ["left", "right", "holes", "packed", "lengths"])
+def test_a_language_model_passes_every_comparison(llama, layout):
+    model, rows = llama
+    is_packed = layout in ("packed", "lengths")
+    batch, _ = (
+        packed(rows)
+        if is_packed
+        else with_holes(rows, 2)
+        if layout == "holes"
+        else padded(rows, layout)
+    )
+    if layout == "lengths":
+        ends = torch.tensor([0, 9, 13, 14], dtype=torch.int32, device=DEVICE)
+        batch |= {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "use_cache": False}
+    report = pmpp.check_invariance(model, **batch, labels=batch["input_ids"])
+    assert report and report.rows == (0, 1, 2), report
+    assert report.comparisons == ("packing" if is_packed else "padding", "decode", "gradients")
+
+
+def test_left_padding_with_no_positions_is_named(llama):
+    model, rows = llama
+    batch, _ = padded(rows, "left")
+    report = pmpp.check_invariance(model, batch["input_ids"], batch["attention_mask"])
+    assert (report.row, report.comparisons) == (1, ("padding",))
+    assert "left padding and no position_ids" in report.causes[0]
+
+
+def test_a_padding_mask_on_a_packed_row_is_named(llama):
+    model, rows = llama
+    batch, _ = packed(rows)
+    report = pmpp.check_invariance(model, **batch, attention_mask=batch["input_ids"] > 0)
+    assert (report.row, report.module) == (1, "model.layers.0.self_attn")
+    assert "Sequence 1 differs" in str(report) and "see each other" in report.causes[0]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_generate_needs_left_padding(llama, side):
+    model, rows = llama
+    batch, _ = padded(rows, side)
+    del batch["position_ids"]
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    # The second row ends at its first token, so alone it takes fewer steps.
+    options["eos_token_id"] = int(model(rows[1][None]).logits[0, -1].argmax())
+    report = pmpp.check_invariance(model.generate, **batch, **options)
+    assert (bool(report), report.comparisons) == (side == "left", ("padding",))
+    assert report or "Pad on the left" in report.causes[0]
+
+
+def test_a_fault_in_decode_is_laid_to_its_module(llama):
+    model, rows = llama
+    mlp = model.model.layers[0].mlp
+    mlp.act_fn = Apply(lambda x: torch.add(x, 1e-3 * (x.shape[1] == 1)))
+    report = pmpp.check_invariance(model, rows[0].expand(2, -1))
+    assert report.comparisons == ("batch", "decode")
+    assert (report.row, report.module, report.op) == (0, "model.layers.0.mlp.act_fn", "torch.add")

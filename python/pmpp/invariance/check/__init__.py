@@ -1,23 +1,36 @@
 """`pmpp.check_invariance`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from pmpp.invariance.check import comparisons
+from pmpp.invariance.check.batch import MASK, Batch
+from pmpp.invariance.check.causes import likely_causes
+from pmpp.invariance.check.comparisons import Incomparable, Outputs, Pair, difference, outputs_of
 from pmpp.invariance.check.culprit import find_culprit
-from pmpp.invariance.check.rows import bits, map_tensors, row_candidates, tensors_in
+from pmpp.invariance.check.rows import Part, bits
 
-#: The most rows that are run alone. They are spread from the first to the last.
+#: The most sequences that are run alone. They are spread from the first to the last.
 MAX_ROWS = 8
+
+#: Each comparison, and the pair of runs that it makes of a sequence.
+_COMPARISONS = {
+    "batch": ("each row alone with the batch", comparisons.in_the_batch),
+    "padding": ("each sequence alone and unpadded with the batch", comparisons.in_the_batch),
+    "packing": ("each sequence alone with the packed batch", comparisons.in_the_batch),
+    "decode": ("decode with prefill", comparisons.in_steps),
+    "gradients": ("a forward with gradients with one without", comparisons.with_gradients),
+}
 
 
 @dataclass(frozen=True)
 class Report:
-    """True if every row that was run alone had the bits that it had in the batch."""
+    """True if every comparison that ran found the same bits."""
 
-    #: The rows that were run alone.
+    #: The rows that were run alone. Packed sequences are numbered through the whole batch.
     rows: tuple[int, ...]
     #: The first of them that differed, or None.
     row: int | None = None
@@ -27,82 +40,98 @@ class Report:
     module: str | None = None
     #: The torch function that did so in that module.
     op: str | None = None
+    #: Those that ran, in order. They end with the first that finds a difference.
+    comparisons: tuple[str, ...] = ()
+    #: Those that the call asks for but that could not be made, each with its reason.
+    skipped: tuple[tuple[str, str], ...] = ()
+    #: The usual reasons for a difference that fit this call, as sentences.
+    causes: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.row is None
 
     def __str__(self) -> str:
+        noun = "Sequence" if "packing" in self.comparisons else "Row"
+        compared = [_COMPARISONS[name][0] for name in self.comparisons]
         if self:
-            return (
-                f"Rows {', '.join(map(str, self.rows))} have the same bits alone and in the batch."
-            )
-        found = f"Row {self.row} differs from its result alone: {self.difference}."
-        if self.module is None:
-            return f"{found} Run one op at a time, no op differed."
-        where = f"module {self.module!r}" if self.module else "the top level"
-        return f"{found} It begins in {where}" + (f", at {self.op}." if self.op else ".")
+            lines = [f"{noun}s {', '.join(map(str, self.rows))} have the same bits."]
+        else:
+            where = f"module {self.module!r}" if self.module else "the top level"
+            origin = f"It begins in {where}" + (f", at {self.op}." if self.op else ".")
+            origin = "Run one op at a time, no op differed." if self.module is None else origin
+            lines = [f"{noun} {self.row} differs: {self.difference}. {origin}"]
+            compared[-1] += ", which differed"
+        lines += [f"Compared {each}." for each in compared]
+        lines += [f"Did not compare {_COMPARISONS[n][0]}, since {why}." for n, why in self.skipped]
+        return "\n".join([*lines, *(f"Likely cause: {each}" for each in self.causes)])
 
 
 def check_invariance(model: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Report:
-    """Runs `model(*inputs, **kwargs)` on a batch and on rows of it alone, and compares the bits.
+    """Runs `model(*inputs, **kwargs)` on a batch and on its sequences alone, and compares the bits.
 
     The first axis of the first tensor is the batch, and every tensor whose first axis has that
-    size is cut into rows. Outputs with no batch axis, such as a loss, are not compared. The model
-    runs without gradients, on copies of the tensors, in or out of `pmpp.batch_invariant`.
+    size is cut into rows. An `attention_mask`, `position_ids` that restart or `cu_seq_lens_q` mark
+    out sequences in the rows, which then run unpadded. Outputs with no batch axis, such as a loss,
+    are not compared. A `transformers` model with a cache also decodes each sequence's last tokens,
+    and a module with weights to train also runs with gradients. The model runs on copies of the
+    tensors, in or out of `pmpp.batch_invariant`.
 
     Returns:
-        A report that is true if the bits agree. Otherwise its `module` and `op` say where an
-        output first differed while its inputs did not, and printing it says so in words.
+        A report that is true if the bits agree. Printing it says what was compared, where an
+        output first differed while its inputs did not, and the likely causes.
     """
-    count = next((len(x) for _, x in tensors_in((inputs, kwargs)) if x.dim()), 0)
-    if count < 2:
+    batch = Batch(model, inputs, kwargs)
+    if batch.count < 2 and not batch.sequences:
         raise ValueError(
-            f"pmpp.check_invariance: the inputs hold a batch of {count}; "
-            "the first tensor needs at least two rows along its first axis"
+            f"pmpp.check_invariance: the inputs hold a batch of {batch.count}; the first tensor "
+            "needs at least two rows along its first axis, or a padded or packed one"
         )
-
-    def run(row: int | None) -> Any:
-        def cut(x: torch.Tensor) -> torch.Tensor:
-            has_rows = row is not None and x.dim() and len(x) == count
-            return (x.narrow(0, row or 0, 1) if has_rows else x).clone()
-
-        args, options = map_tensors(cut, (inputs, kwargs))
-        return lambda: model(*args, **options)
-
-    taken = min(count, MAX_ROWS)
-    rows = tuple(index * (count - 1) // (taken - 1) for index in range(taken))
+    unread = f"the {MASK} is not a row of ones and zeros for each row of the batch"
+    report = Report((), skipped=(("padding", unread),) * batch.has_unread_mask)
+    parts = batch.sequences or batch.whole_rows()
+    first = "packing" if batch.is_packed else "padding" if batch.sequences else "batch"
     with torch.no_grad():
-        together = {path: x.clone() for path, x in tensors_in(run(None)(), "output")}
-        for done, row in enumerate(rows, 1):
-            alone = dict(tensors_in(run(row)(), "output"))
-            if difference := _compare(together, alone, row, count):
-                module, op = find_culprit(model, run(row), run(None), row, count)
-                return Report(rows[:done], row, difference, module, op)
-    return Report(rows)
+        together = outputs_of(batch.call())
+        report = _compare(report, first, batch, parts, together)
+        if not report.comparisons and batch.sequences and batch.count > 1:
+            report = _compare(report, "batch", batch, batch.whole_rows(), together)
+        if not report.comparisons:
+            raise ValueError(f"pmpp.check_invariance: {report.skipped[-1][1]}")
+        del together
+        if report and comparisons.has_cache(batch):
+            report = _compare(report, "decode", batch, parts)
+        if report and comparisons.has_gradients(batch):
+            report = _compare(report, "gradients", batch, parts)
+    return report
 
 
 def _compare(
-    together: dict[str, torch.Tensor], alone: dict[str, torch.Tensor], row: int, count: int
-) -> str | None:
-    """Describes the first output that differs."""
-    if together.keys() != alone.keys():
-        return f"the batch gives {sorted(together)} and the row gives {sorted(alone)}"
-    batched = [path for path in alone if alone[path].shape != together[path].shape]
-    if not batched:
-        raise ValueError("pmpp.check_invariance: the model returns no tensor with a batch axis")
-    for path in batched:
-        whole, single = together[path], alone[path]
-        fewest = None
-        for part in row_candidates(whole, single.shape, row, count):
-            changed = int((bits(part) != bits(single)).any(-1).sum())
-            fewest = changed if fewest is None else min(fewest, changed)
-            if not fewest:
-                break
-        if fewest is None or whole.dtype != single.dtype:
-            return (
-                f"{path} is {whole.dtype} {tuple(whole.shape)} in the batch "
-                f"and {single.dtype} {tuple(single.shape)} alone"
-            )
-        if fewest:
-            return f"{fewest} of the {single.numel()} elements of {path} changed"
-    return None
+    report: Report, name: str, batch: Batch, parts: list[Part], together: Outputs | None = None
+) -> Report:
+    """Adds one comparison. `together` is the batch's outputs, if all pairs share those."""
+    taken = min(len(parts), MAX_ROWS)
+    chosen = [index * (len(parts) - 1) // max(taken - 1, 1) for index in range(taken)]
+    rows = tuple(index if name == "packing" else parts[index].row for index in chosen)
+    rows, ran = report.rows or rows, (*report.comparisons, name)
+    for done, index in enumerate(chosen):
+        try:
+            pair = _COMPARISONS[name][1](batch, parts[index])
+            expected = outputs_of(pair.together()) if together is None else together
+            found = difference(pair, outputs_of(pair.alone()), expected)
+        except Exception as error:
+            # The caller did not ask for a cache or gradients, so a model may well refuse those.
+            if together is not None and not isinstance(error, Incomparable):
+                raise
+            why = str(error) if isinstance(error, Incomparable) else f"it raised {error!r}"
+            return replace(report, skipped=(*report.skipped, (name, why)))
+        if found:
+            module, op = find_culprit(batch.root, pair.alone(), pair.together(), pair.part)
+            causes = likely_causes(batch, name, parts[index], _repeats(pair, expected))
+            rows, row = report.rows or rows[: done + 1], rows[done]
+            return Report(rows, row, found, module, op, ran, report.skipped, tuple(causes))
+    return replace(report, rows=rows, comparisons=ran)
+
+
+def _repeats(pair: Pair, first: Outputs) -> bool:
+    second = outputs_of(pair.together())
+    return all(path in second and bits(x).equal(bits(second[path])) for path, x in first.items())

@@ -1,6 +1,6 @@
 """Finds the first call whose output follows the batch while its inputs do not.
 
-The row's run alone is recorded as hashes, and the batch's run is compared with them as it goes.
+A sequence's run alone is recorded as hashes, and the batch's run is compared with them as it goes.
 Calls are matched by module, function and count. They are seen as torch functions, which unlike
 dispatcher ops are the same for one row and for many, and which choose the same kernels if watched.
 """
@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from pmpp.invariance.check.rows import digest, row_candidates, tensors_in
+from pmpp.invariance.check.rows import Part, digest, tensors_in
 
 #: Given a key and some tensors, says whether they differ from those of the other run.
 _Observe = Callable[[Hashable, list[tuple[str, torch.Tensor]]], bool]
 
 
 def find_culprit(
-    model: Any, alone: Callable[[], Any], together: Callable[[], Any], row: int, count: int
+    root: torch.nn.Module | None, alone: Callable[[], Any], together: Callable[[], Any], part: Part
 ) -> tuple[str | None, str | None]:
     """The names of the module and of the function, as far as they can be found."""
     seen: dict[Hashable, tuple[torch.Size, int]] = {}
@@ -35,15 +35,12 @@ def find_culprit(
         for path, x in tensors:
             if (key, path) in seen:
                 shape, expected = seen[key, path]
-                matches = (
-                    digest(part) == expected for part in row_candidates(x, shape, row, count)
-                )
+                matches = (digest(each) == expected for each in part.candidates(x, shape))
                 if next(matches, None) is False and not any(matches):
                     return True
         return False
 
-    root = getattr(model, "__self__", model)  # For a method such as `model.generate`.
-    modules = dict(root.named_modules()) if isinstance(root, torch.nn.Module) else {}
+    modules = {} if root is None else dict(root.named_modules())
     with _Watcher(record).watching(modules):
         alone()
     with _Watcher(differs).watching(modules) as watcher:
