@@ -12,6 +12,7 @@ from pmpp.bench.groups import (
     invariance,
     layers,
     matmul,
+    on_policy,
     products,
     submissions,
     sweeps,
@@ -20,6 +21,6 @@ from pmpp.bench.groups import (
 
 _MODULES = (
     *(compiled_models, invariance, compiled_ops, products, experts, converted, attention),
-    *(layers, vadd, grayscale, sweeps, matmul, host, cpu, submissions),
+    *(on_policy, layers, vadd, grayscale, sweeps, matmul, host, cpu, submissions),
 )
 GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)
