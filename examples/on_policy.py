@@ -10,6 +10,7 @@ weights are the same on every run and with any number of ranks:
 
 import argparse
 import hashlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -54,14 +55,16 @@ class Sampler:
     def __init__(self, model, width: int, length: int, end: int | None) -> None:
         self.model, self.width, self.length, self.end = model, width, length, end
         self.cache = StaticCache(config=model.config, max_cache_len=width + length)
+        is_renamed = "cache" in inspect.signature(model.forward).parameters  # In newer releases.
+        self.cache_name = "cache" if is_renamed else "past_key_values"
         self.decode = self.next_tokens
         if model.device.type == "cuda":  # On a CPU, compiling would take longer than it saves.
             self.decode = torch.compile(self.next_tokens, mode="reduce-overhead", fullgraph=True)
 
     def next_tokens(self, tokens: Tensor, positions: Tensor, mask: Tensor, seeds: Tensor):
         inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
-        output = self.model(**inputs, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
-        logits = output.logits[:, -1]
+        inputs[self.cache_name] = self.cache
+        logits = self.model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
         tokens = pmpp.sample(logits, seeds, positions[:, -1])
         return tokens[:, None], log_probs_of(tokens, logits)[:, None], positions[:, -1:] + 1
 
@@ -80,7 +83,8 @@ class Sampler:
             tokens, log_probs, positions = map(torch.clone, forward(tokens, positions, *constants))
             steps.append((tokens, log_probs))
         answers = []
-        for row, log_probs in zip(*(torch.cat(x, 1).tolist() for x in zip(*steps))):  # noqa: B905
+        rows = (torch.cat(each, 1).tolist() for each in zip(*steps, strict=True))
+        for row, log_probs in zip(*rows, strict=True):
             length = row.index(self.end) + 1 if self.end in row else len(row)
             answers.append(Answer(row[:length], log_probs[:length]))
         return answers

@@ -14,7 +14,7 @@ Outputs = dict[str, torch.Tensor]
 #: The tokens at the end of a sequence that are decoded one at a time.
 DECODE_STEPS = 2
 #: The names under which `transformers` models return a cache and take it back.
-_CACHES = "past_key_values", "cache_params"
+_CACHES = "cache", "past_key_values", "cache_params"
 
 
 class Incomparable(Exception):
@@ -70,10 +70,10 @@ def in_steps(batch: Batch, part: Part) -> Pair:
         step = call(0, first)
         for at in range(first, len(tokens)):
             output = step()
-            cache = {n: found for n in _CACHES if (found := getattr(output, n, None)) is not None}
-            if not cache:
+            name = next((each for each in _CACHES if getattr(output, each, None) is not None), None)
+            if name is None:
                 raise Incomparable("the model returns no cache")
-            step = call(at, at + 1, **cache)
+            step = call(at, at + 1, **{name: getattr(output, name)})
         return step
 
     last = Part(0, 1, (len(tokens) - 1,), len(tokens))
