@@ -4,7 +4,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/layer_norm_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/matmul_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/rms_norm_compositeimplicitautograd_dispatch.h>
 #include <ATen/record_function.h>
 #include <torch/library.h>
 
@@ -120,6 +122,22 @@ Tensor matmul(Arguments arguments) {
   return is_batched ? at::compositeimplicitautograd::matmul(a, b) : Tensor();
 }
 
+// An aligned input needs no route, and goes straight to torch.
+template <bool kRms>
+Tensor norm(Arguments arguments) {
+  const Tensor& x = arguments[0].toTensor();
+  if (x.storage_offset() * x.element_size() % 16 != 0) return {};
+  const auto shape = arguments[1].toDimVector();
+  const auto weight = arguments[2].toOptional<Tensor>();
+  if constexpr (kRms) {
+    return at::compositeimplicitautograd::rms_norm(x, shape, weight,
+                                                   arguments[3].toOptional<double>());
+  } else {
+    return at::compositeimplicitautograd::layer_norm(
+        x, shape, weight, arguments[3].toOptional<Tensor>(), arguments[4].toDouble());
+  }
+}
+
 bool is_head(int64_t size) { return 0 < size && size <= 512 && size % 8 == 0; }
 
 bool is_mask_for(const Tensor& mask, const Tensor& q, const Tensor& k) {
@@ -188,6 +206,8 @@ constexpr Entry kRoutes[] = {
     {"linear", "", linear, true},
     {"matmul", "", matmul, true},
     {"scaled_dot_product_attention", "", attention, true},
+    {"layer_norm", "", norm<false>, true},
+    {"rms_norm", "", norm<true>, true},
     {"sum", "dim_IntList", sum<false>},
     {"mean", "dim", sum<true>},
     {"_softmax", "", softmax<false>},

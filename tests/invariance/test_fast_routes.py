@@ -32,6 +32,13 @@ def _calls(rng, draw):
         "linear": (functional.linear, draw(b, m, k), draw(n, k), *[draw(n)] * keeps),
         "matmul": (torch.matmul, draw(b, m, k), draw(*rng.choice([(), (), (b,), (1,)]), k, n)),
         "attention": (attention, draw(b, 4, m, size), draw(b, 2, n, size), draw(b, 2, n, size)),
+        "layer_norm": (
+            lambda x, *w: functional.layer_norm(x, [k], *w),
+            draw(m, k),
+            draw(k),
+            draw(k),
+        ),
+        "rms_norm": (lambda x: functional.rms_norm(x[m // 2 :], [k]), draw(m, k)),
         "sum": (lambda x: x.sum(dim, keeps), draw(b, m, k)),
         "mean": (lambda x: x.mean(dim, keeps), draw(b, m, k)),
         "softmax": (lambda x: x.softmax(dim, torch.float32 if keeps else None), draw(b, m, k)),

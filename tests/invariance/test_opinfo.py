@@ -1,14 +1,11 @@
 """PyTorch's own samples of every op that the mode takes over: in the mode, against torch."""
 
 import functools
-import sys
-import types
-import unittest
-import warnings
 
 import pytest
 import torch
 from support.invariance import DEVICE, device  # noqa: F401
+from support.opinfo import op_infos
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pmpp
@@ -21,24 +18,14 @@ NAMES = """
     log_softmax.with_dtype cumsum nn.functional.normalize nn.functional.instance_norm
     nn.functional.scaled_dot_product_attention nn.functional.conv_transpose1d
     nn.functional.conv_transpose2d nn.functional.interpolate.linear
-    nn.functional.interpolate.bilinear
+    nn.functional.interpolate.bilinear nn.functional.layer_norm nn.functional.rms_norm index_add
+    scatter_add scatter_reduce.sum scatter_reduce.mean scatter topk
 """.split()  # noqa: SIM905
 #: Of the largest value: torch rounds some intermediate results that the mode does not.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 DTYPES = list(TOLERANCE) if DEVICE == "cuda" else [torch.float32]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@functools.cache
-def op_infos():
-    # The samples' module imports this package for a base class that they do not use.
-    sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase))
-    # The import would forbid the rest of the process to set `torch.backends` flags.
-    with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
-        warnings.simplefilter("ignore")
-        from torch.testing._internal.common_methods_invocations import op_db
-    return {info.full_name: info for info in op_db}
 
 
 def outcome(call):

@@ -77,3 +77,36 @@ def test_a_row_keeps_its_bits_with_and_without_gradients(invariant_device, way, 
         with torch.inference_mode():
             assert_same_bits(WAYS[way](x, w, c), together)
         assert_same_bits(WAYS[way](x, w.requires_grad_(), c), together)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_score_does_not_follow_the_number_of_documents(dtype):
+    queries, documents = (torch.randn(n, 2048, device="cuda", dtype=dtype) for n in (5, 1000))
+    with pmpp.batch_invariant():
+        scores = queries @ documents.T
+        for count in 1, 2, 32, 100, 400:
+            assert_same_bits(queries @ documents[:count].T, scores[:, :count])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("left", [0, 57])
+def test_pooling_in_fp32_does_not_follow_the_padded_length(left):
+    weights, hidden = torch.rand(3, 1, 200, device="cuda"), torch.randn(3, 200, 768, device="cuda")
+    around = left, 57 - left
+    with pmpp.batch_invariant():
+        padded = functional.pad(weights, around) @ functional.pad(
+            hidden, (0, 0, *around), value=2.0
+        )
+        assert_same_bits(padded, weights @ hidden)
+
+
+@pytest.mark.parametrize("beta", [0, 1, 0.5])
+def test_scales_round_once_also_when_compiled(invariant_device, beta):  # noqa: F811
+    c, a, b = (torch.randn(8, 8, device=invariant_device).half() for _ in range(3))
+    with pmpp.batch_invariant():
+        found = torch.addmm(c, a, b, beta=beta, alpha=0.3)
+        run = torch.compile(torch.addmm, backend="aot_eager", fullgraph=True)
+        assert_same_bits(run(c, a, b, beta=beta, alpha=0.3), found)
+    exact = torch.addmm(c.double(), a.double(), b.double(), beta=beta, alpha=0.3)
+    torch.testing.assert_close(found.double(), exact, rtol=5e-4, atol=1e-6)

@@ -144,6 +144,9 @@ def test_the_torch_back_end_does_not_recurse(device):  # noqa: F811
         ("sum", lambda x: x.double().sum(1)),
         ("convolution", lambda x: functional.conv2d(x.double(), x[:, :, :3, :3].double())),
         ("_cdist_forward", lambda x: torch.cdist(x, x)),
+        ("_fft_r2c", lambda x: torch.fft.rfft(x).real),
+        ("linalg_solve_triangular", lambda x: torch.linalg.solve_triangular(x, x, upper=True)),
+        ("native_batch_norm", lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0, 1)[0]),
         ("cumprod", lambda x: x.cumprod(1)),
     ],
 )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from pmpp.core.sizes import holds
+from pmpp.invariance.forms import route_out
 from pmpp.invariance.routes import Uncovered, require_alike, route
 
 Tensor = torch.Tensor
@@ -29,6 +30,10 @@ def grouped_mm(
     if a.dim() == 2:
         return torch.ops.pmpp.grouped_matmul.default(a, b, offsets)
     return torch.ops.pmpp.grouped_matmul.default(b.t(), a.mT, offsets).t().contiguous()
+
+
+if "out" in torch.ops.aten._grouped_mm.overloads():  # Newer than torch 2.11.
+    route_out(torch.ops.aten._grouped_mm.out, grouped_mm)
 
 
 def _fit(a: Tensor, b: Tensor, offsets: Tensor | None) -> bool:

@@ -20,12 +20,13 @@ from pmpp.invariance import (  # noqa: F401
     folding,
     grouped,
     images,
-    lookups,
     native,
     norm_layers,
     products,
     reductions,
+    scatters,
     state,
+    topk,
     uncovered,
 )
 from pmpp.invariance.routes import ROUTES, Route

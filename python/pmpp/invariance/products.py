@@ -8,6 +8,7 @@ import torch
 from pmpp.core.sizes import holds, is_one
 from pmpp.invariance.forms import route_in_place, route_out
 from pmpp.invariance.routes import Uncovered, is_exact, require_alike, route
+from pmpp.problems.matmul import allows_tf32
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -41,7 +42,7 @@ def _product(
         raise Uncovered("of its arguments")
     if addend is None or holds(beta == 0):  # As in torch, NaN in an unused addend does not spread.
         addend = None
-    matmul = _anchored if _may_be_attention(b) else torch.ops.pmpp.matmul.default
+    matmul = _anchored if _may_be_padded(b) else torch.ops.pmpp.matmul.default
     if holds(alpha == 1) and (addend is None or holds(beta == 1)):
         if addend is None and b.dim() > 1 and is_one(a.shape[-1]):
             return (a.to(dtype) * b.to(dtype)).contiguous()  # An outer product has no sums.
@@ -49,20 +50,27 @@ def _product(
             return matmul(a, b, addend, out_dtype=out_dtype)
         return matmul(a, b, None, addend, out_dtype=out_dtype)
     if holds(alpha == 0):
-        result = a.new_zeros(shape, dtype=torch.float32)
+        product, alpha = a.new_zeros(shape, dtype=torch.float32), 1
     else:
-        result = matmul(a, b, out_dtype=torch.float32) * alpha
-    if addend is not None:
-        result = result + addend.float() * beta
-    return result.to(dtype).contiguous()
+        product = matmul(a, b, out_dtype=torch.float32)
+    result = product.new_empty(shape, dtype=dtype)
+    if addend is None:
+        return torch.mul(product, alpha, out=result)
+    scaled = addend if holds(beta == 1) else addend.float() * beta
+    return torch.add(scaled, product, alpha=alpha, out=result)
 
 
-def _may_be_attention(b: Tensor) -> bool:
-    """True for both of attention's products, at any length: one side of `b` is a head."""
+def _may_be_padded(b: Tensor) -> bool:
+    """True for both of attention's products at any length, since one side of `b` is a head.
+
+    In fp32 the two kernels round differently even without zeros, so there no size may choose.
+    """
     if b.dim() != 3:
         return False
     terms, columns = b.shape[1:]
-    return holds(((terms <= MOST_HEAD) | (columns <= MOST_HEAD)) & (terms <= MOST_KEYS))
+    has_head = (terms <= MOST_HEAD) | (columns <= MOST_HEAD)
+    is_fp32 = b.dtype == torch.float32 and not allows_tf32()
+    return (is_fp32 or holds(has_head)) and holds(terms <= MOST_KEYS)
 
 
 def _anchored(a: Tensor, b: Tensor, *addends: Tensor | None, out_dtype: torch.dtype | None) -> Any:

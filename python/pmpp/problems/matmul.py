@@ -13,7 +13,9 @@ _TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 RADIX = 32
 #: The bytes of a row of `a` in one chunk, for N up to each width. Short chunks spread a thin
 #: product over the card, and these keep its partial sums smaller than its operands.
-_CHUNK_BYTES = ((32, 1 << 10), (128, 2 << 10), (384, 4 << 10), (768, 8 << 10))
+_CHUNK_BYTES = ((384, 4 << 10), (768, 8 << 10))
+#: No chunk has fewer terms, so the scores of embeddings up to this long do not follow N.
+_SHORTEST_CHUNK = 2048
 #: Tensor cores truncate as they add. Over this many bytes one accumulator drifts by 5e-4, and
 #: over the fewer that N up to 256 is held to, by 7e-5.
 _LONGEST_BYTES = 256 << 10
@@ -74,7 +76,7 @@ class MatmulProblem:
         """
         sizes = _CHUNK_BYTES if self.batch_invariant else _LONGEST_THIN_BYTES
         size = next((size for width, size in sizes if self.n <= width), _LONGEST_BYTES)
-        return size // self.a.dtype.itemsize
+        return max(size // self.a.dtype.itemsize, _SHORTEST_CHUNK)
 
 
 def batch_class(size: int) -> int:
@@ -142,11 +144,11 @@ def describe(
         residual=None if residual is None else matrices("residual"),
         activation=activation,
         batch_invariant=batch_invariant,
-        tf32=a.dtype == torch.float32 and _allows_tf32(),
+        tf32=a.dtype == torch.float32 and allows_tf32(),
     )
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     # This getter reflects both of torch's APIs; `allow_tf32` raises once the new one is used.
     return torch.backends.cuda.matmul.fp32_precision == "tf32" and not _TF32_FORBIDDEN
 

@@ -18,6 +18,8 @@ memory_format_of = suggest_memory_format
 #: Assigning to `torch.backends.cudnn.deterministic` raises once a program has frozen the flags.
 set_cudnn_deterministic = torch._C._set_cudnn_deterministic
 
+has_own_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, *STAND_INS)
 
 
@@ -44,6 +46,15 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
 def runs(overload: Overload, key: str) -> bool:
     """Whether torch has a kernel for this op at this dispatch key."""
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key)
+
+
+def kernels_of(names: Iterable[str]) -> list[Overload]:
+    """Each form of these ops that has a CUDA kernel of its own, or else the default form."""
+    found: list[Overload] = []
+    for packet in filter(None, (getattr(torch.ops.aten, name, None) for name in names)):
+        forms = [getattr(packet, name) for name in packet.overloads()]
+        found += [each for each in forms if has_own_kernel(each.name(), "CUDA")] or [packet.default]
+    return found
 
 
 def add_tracing_rule(overload: Overload, rule: Callable[..., Any]) -> Callable[[], None]:

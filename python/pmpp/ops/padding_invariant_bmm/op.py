@@ -41,6 +41,6 @@ OP = Op(
     options="bool widen=False",  # It asks for the result in fp32.
     check=check,
     formula=formula,
-    describe=lambda out, a, b, widen: (*out.shape, a.shape[2], *a.stride(), *b.stride()),
+    describe=lambda out, a, b, widen: (a.dtype, *out.shape, a.shape[2], *a.stride(), *b.stride()),
     triton=_triton,
 )

@@ -1,4 +1,4 @@
-"""Many lookups in a small table have the right gradient, and the same on every run."""
+"""Adding at repeated indices, as a lookup's gradient does, gives the same bits on every run."""
 
 import pytest
 import torch
@@ -31,3 +31,24 @@ def test_gradients(device, is_compiled):  # noqa: F811
     assert not any("atomic_add(" in code or "scatter_reduce_" in code for code in codes)
     expected = torch.stack([grad[indices == row].sum(0) * (4, 3, 4)[row] for row in range(3)])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-2)
+
+
+SCATTERS = {
+    "index_add": lambda x, at, y: x.index_add(1, at[0, :, 0], y, alpha=0.3),
+    "index_add_": lambda x, at, y: x.clone().index_add_(1, at[0, :, 0], y),
+    "scatter_add": lambda x, at, y: x.scatter_add(1, at, y),
+    "a sum": lambda x, at, y: x.scatter_reduce(1, at, y, "sum", include_self=False),
+    "a mean in place": lambda x, at, y: x.clone().scatter_reduce_(1, at, y, "mean"),
+}
+
+
+@pytest.mark.filterwarnings("error:pmpp")
+@pytest.mark.parametrize("name", SCATTERS)
+def test_repeated_indices_add_up_alike_in_any_batch(device, name):  # noqa: F811
+    x, y = torch.randn(9, 4, 8, device=device), torch.randn(9, 500, 8, device=device)
+    at, scatter = torch.randint(3, (500, 8), device=device).expand(9, -1, -1), SCATTERS[name]
+    with pmpp.batch_invariant():
+        found = scatter(x, at, y)
+        assert_same_bits(scatter(x[5:6], at[5:6].clone(), y[5:6]), found[5:6])
+        assert_same_bits(torch.compile(scatter, fullgraph=True)(x, at, y), found)
+    torch.testing.assert_close(found, scatter(x, at, y), rtol=1e-4, atol=1e-4)
