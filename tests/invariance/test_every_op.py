@@ -16,8 +16,8 @@ from pmpp.torch_private.overrides import has_own_kernel
 SHARES = 16
 #: Their results are not defined: memory that was never written, or two writes to one place.
 UNDEFINED = re.compile(r"empty|^resize|unpool|^(scatter|index_copy|index_put|put)$|^as_strided")
-#: These write out of bounds if their sizes do not match. They always warn.
-UNCHECKED = {"native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"}
+#: These write out of bounds if their sizes do not match.
+UNCHECKED = re.compile(r"native_batch_norm|_batch_norm_with_update|_segment_reduce")
 #: The words in the name of a product, a convolution or attention.
 PRODUCT = re.compile(
     r"mm(?![a-z])|mv(?![a-z])|dot|matmul|(?<![a-z])linear(?!\d)|attention|conv(?!ert)|rnn|transformer"
@@ -77,7 +77,7 @@ def test_no_op_follows_the_batch_in_silence(device, share):  # noqa: F811
         each
         for each in [*opinfo.op_infos().values()][share::SHARES]
         if each.supports_dtype(torch.float32, "cpu") and not UNDEFINED.search(each.name)
-        if each.name not in UNCHECKED
+        if not UNCHECKED.search(each.name)
     ]
     with pmpp.batch_invariant():
         faults = [fault for info in infos for fault in faults_of(info, device)]

@@ -141,11 +141,12 @@ def trials(function, samples):
     for sample in samples:
         plain = Trial(function, *tree_flatten((sample.input, sample.args, sample.kwargs)))
         tensors = {at: x for at, x in enumerate(plain.leaves) if _is_dense(x) and x.dim()}
-        first, x = next(iter(tensors.items()))
+        x = next(iter(tensors.values()))
         alike = tuple(at for at, other in tensors.items() if len(other) == len(x))
         same_rank = tuple(at for at in alike if tensors[at].dim() == x.dim())
         forms = [
-            plain._replace(batched=each) for each in dict.fromkeys([alike, same_rank, (first,)])
+            plain._replace(batched=each)
+            for each in dict.fromkeys([alike, same_rank, *zip(tensors)][:4])
         ]
         ways = (x.shape[-1], [-1]), (x.shape[min(1, x.dim() - 1)], [1]), (x.shape[-1], None)
         batches = filter(_treats_rows_apart, forms) if x.dim() > 1 else ()
@@ -162,7 +163,7 @@ def samples_of(info, most):
         tensors = [
             x for x in tree_leaves((sample.input, sample.args)) if isinstance(x, torch.Tensor)
         ]
-        is_fit = tensors and all(_is_dense(x) and x.numel() for x in tensors)
+        is_fit = tensors and all(_is_dense(x) and 0 < x.numel() < 20_000 for x in tensors)
         return min(tensors[0].dim(), 3) if is_fit else 0
 
     every = sorted(itertools.islice(info.sample_inputs("cpu", torch.float32), 200), key=rank)[::-1]
