@@ -11,7 +11,6 @@ from pmpp.bench import saved
 from pmpp.bench.case import Measurement
 from pmpp.bench.groups import GROUPS
 from pmpp.bench.report import Report, Section
-from pmpp.bench.targets import Verdict
 
 figures = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "docs" / "figures.py")))
 STALE = "run `python docs/figures.py`"
@@ -40,19 +39,28 @@ def test_every_headline_is_a_group():
     assert {group for group, *_ in figures.HEADLINES} <= {group.name for group in GROUPS}
 
 
-def test_blocks_show_wins_losses_and_misses():
+def test_blocks_show_wins_losses_and_what_was_not_measured():
     cases = {
         "win": Measurement("cold", {"auto": 1e-6, "cuda": 1e-6, "eager": 8e-6}),
-        "loss": Measurement("model", {"auto": 4e-6, "eager": 2e-6, "compiled": 1e-6}),
+        "loss": Measurement("model", {"auto": 4e-3, "eager": 2e-3, "compiled": 1e-3}),
+        "build": Measurement("build", {"cuda": 7.0}),
+        "skipped": Measurement(skipped="it needs a package"),
+        "broken": Measurement(errors={"case": "ValueError"}),
     }
-    group = Section("vadd-dense", "Dense", [*cases], [Verdict("minimum >= 1", 0.5, "missed")])
-    names = "headlines", "losses 1", "targets", "cases vadd"
-    page = "".join(f"<!-- {name} -->\nstale\n<!-- end -->\n" for name in names)
-    lines = figures.filled(page, Report({}, {}, [group], cases)).splitlines()
-    assert "stale" not in lines
+    held = {"vadd-dense": ["win", "loss", "cut off"], "matmul-layers": ["skipped"]}
+    held |= {"a": ["build"], "b": ["broken"]}
+    groups = [Section(name, "Work", each, []) for name, each in held.items()]
+    page = "".join(
+        f"<!-- {n} -->\nstale\n<!-- end -->\n" for n in ("headlines", "losses 1", "groups")
+    )
+    text = figures.filled(page, Report({}, {}, groups, cases))
+    assert "stale" not in text and "cuBLAS" not in text and "`invariance-decode`, " in text
     assert {
-        "| `vadd`, dense fp16 | 2 | `torch.add` | cold, model | 2.00 | 0.50 |",
-        "| loss | compiled torch | model | 4.0 | 1.0 | 0.25 |",
-        "| `vadd-dense` | Dense | minimum ≥ 1 | **0.500, missed** |",
-        "| win | cold | 1.00 (8.00) | 8.00 | - |",
-    } <= set(lines)
+        "| `vadd`, dense fp16 | 2 | `torch.add` | 2.00 | 0.50 |",
+        "| loss | compiled torch | model | 4.0 ms | 1.0 ms | 0.25 |",
+        "| `vadd-dense` | Work | 2 of 3 | cold, model | "
+        "2.00 (0.50) against eager torch; 0.25 (0.25) against compiled torch |",
+        "| `matmul-layers` | Work | 0 of 1 |  | not measured |",
+        "| `a` | Work | 1 | build | no peer; up to 7.0 s |",
+        "| `b` | Work | 0 of 1 |  | failed |",
+    } <= set(text.splitlines())
