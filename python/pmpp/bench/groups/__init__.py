@@ -14,6 +14,7 @@ from pmpp.bench.groups import (
     matmul,
     on_policy,
     products,
+    routes,
     submissions,
     sweeps,
     vadd,
@@ -21,6 +22,6 @@ from pmpp.bench.groups import (
 
 _MODULES = (
     *(compiled_models, invariance, compiled_ops, products, experts, converted, attention),
-    *(on_policy, layers, vadd, grayscale, sweeps, matmul, host, cpu, submissions),
+    *(on_policy, layers, vadd, grayscale, sweeps, routes, matmul, host, cpu, submissions),
 )
 GROUPS = tuple(group for module in _MODULES for group in module.GROUPS)
