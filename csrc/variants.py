@@ -67,6 +67,11 @@ _SIXTEEN_BIT = ("float16", "bfloat16")
 SMALL_K_WIDTHS = SKINNY_WIDTHS = (8, 16, 32)
 #: The rows of a tile in gemv_fp32.
 GEMV_HEIGHTS = (8, 16)
+#: The loads in a leaf of a reduction, by dtype and by `Access` of reduce/reader.cuh.
+REDUCE_LOADS = {
+    dtype: {"scalar": 32, "along": 4, "across": 4 if dtype == "float32" else 8, "spread": 4}
+    for dtype in (*_SIXTEEN_BIT, "float32")
+}
 
 
 def _swap_ab(atoms: int, tokens: int, reduces: bool, *kinds: str) -> dict[str, str]:
@@ -264,9 +269,11 @@ FAMILIES = {
         "reduce/reduce.cuh",
         "reduce",
         {
-            f"reduce_rows_{access}_{dtype}": f"prepare_reduce<{_TYPES[dtype]}, {width}>"
-            for dtype, vector in (("float16", 8), ("bfloat16", 8), ("float32", 4))
-            for access, width in (("vector", vector), ("scalar", 1))
+            f"reduce_rows_{access}_{dtype}": (
+                f"prepare_reduce<Reader<{_TYPES[dtype]}, Access::k{access.title()}, {loads}>>"
+            )
+            for dtype, by_access in REDUCE_LOADS.items()
+            for access, loads in by_access.items()
         },
         per_unit=2,
     ),

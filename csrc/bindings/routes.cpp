@@ -171,7 +171,7 @@ Tensor reduce(const IValue& kind, const Tensor& x, int64_t dim, bool keepdim, bo
   static const auto op = find("pmpp::_reduce");
   const int64_t rank = x.dim();
   if (!is_covered(x) || x.numel() == 0 || rank > 6 || dim < -rank || dim >= rank) return {};
-  return call(op, x, kind, dim < 0 ? dim + rank : dim, keepdim, widen, 0.0);
+  return call(op, x, kind, dim < 0 ? dim + rank : dim, keepdim, widen, 0.0, 1);
 }
 
 template <bool kMean>

@@ -1,34 +1,44 @@
 """The reductions' op: right values, and bits that follow neither batch, padding nor layout."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 from support import assert_same_bits
+from support.invariance import DEVICE, take_over_device
 from support.reduce import ORACLES, PARAMETERS
 
+import pmpp
+from pmpp.bench.machine import Machine
 from pmpp.core.card import H100
-from pmpp.csrc.variants import VARIANTS
+from pmpp.csrc.variants import REDUCE_LOADS, VARIANTS
 from pmpp.ops.reduce import cuda
 from pmpp.ops.reduce.op import OP
 from pmpp.problems.reduce import ELEMENTWISE, KINDS, describe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-#: With the axis to reduce. The last three are split among CTAs on a GPU.
+#: With the axis to reduce. The last four are split among CTAs on a GPU.
 SHAPES = [
     *(((5, n), 1) for n in (2, 31, 32, 100, 897, 4096, 50257)),
     ((3000, 130), 1),
     ((700, 45), 0),
     ((3, 70, 5), 1),
+    ((3, 500, 8), 0),
+    ((5000, 16), 0),
     ((2, 300_001), 1),
     ((100_003, 3), 0),
     ((2, 9001, 40), 1),
 ]
+#: The kinds whose formula has the kernels' bits on any device.
+EXACT = ["sum", "nansum", "mean", "mean_square", "var", "norm1"]
 
 
-def reduce(x, kind, dim=-1):
+def reduce(x, kind, dim=-1, axes=1):
     """In fp32, where a changed order shows."""
     return torch.ops.pmpp._reduce(
-        x, kind=kind, dim=dim % x.dim(), widen=True, parameter=PARAMETERS.get(kind, 0.0)
+        x, kind=kind, dim=dim % x.dim(), axes=axes, widen=True, parameter=PARAMETERS.get(kind, 0.0)
     )
 
 
@@ -66,7 +76,7 @@ def test_a_large_mean_leaves_no_error_in_a_variance(device, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["sum", "mean", "mean_square", "var", "norm1"])
+@pytest.mark.parametrize("kind", EXACT)
 def test_the_kernel_sums_in_the_order_of_the_formula(kind):
     for shape, dim in SHAPES:
         for dtype in DTYPES:
@@ -107,6 +117,52 @@ def test_padding_on_either_side_changes_no_bit(device, kind):
                 assert same_bits(inner, plain), (dtype, length, left, right)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ELEMENTWISE])
+def test_several_axes_have_the_formulas_order_in_every_layout(device, kind):
+    shapes = [(3, 7, 5), (40, 3, 64), (2, 5, 6, 33)]
+    for shape in shapes + [(2, 3, 70_001), (1, 700, 301)] * (device == "cuda"):
+        x, axes = (torch.randn(shape) + 0.5).bfloat16(), len(shape) - 1
+        first = reduce(x.to(device), kind, 1, axes).cpu()
+        expected = ORACLES[kind](x.flatten(1).double(), 1)
+        torch.testing.assert_close(first.double(), expected, rtol=3e-6, atol=0)
+        assert kind not in EXACT or same_bits(first, reduce(x, kind, 1, axes))
+        for order in itertools.permutations(range(x.dim())) if device == "cuda" else ():
+            stored = torch.empty_permuted(shape, order, dtype=x.dtype, device=device).copy_(x)
+            assert same_bits(reduce(stored, kind, 1, axes).cpu(), first), (shape, order)
+
+
+@pytest.mark.parametrize("dims", [(1, 2), (0, 2), None])
+def test_zeros_around_any_axis_leave_a_sum_in_the_mode_as_it_is(dims, monkeypatch):
+    take_over_device(monkeypatch)
+    x = torch.randn(6, 37, 50, device=DEVICE)
+    with pmpp.batch_invariant():
+        for padding in (0, 7), (30, 0), (1, 2, 0, 0) if dims == (0, 2) else (1, 2, 3, 40):
+            assert same_bits(torch.nn.functional.pad(x, padding).sum(dims), x.sum(dims))
+
+
+@pytest.mark.gpu
+def test_no_route_copies_its_input():
+    x = torch.randn(2, 1000, 1001, device="cuda").permute(2, 0, 1)
+    calls = [torch.sum, torch.nansum, torch.mean, torch.var, torch.linalg.vector_norm]
+    with pmpp.batch_invariant():
+        for call, dims in itertools.product(calls, [(0, 1, 2), (1, 2), (0, 2)]):
+            assert Machine().extra_bytes(partial(call, x, dim=dims)) < x.nbytes // 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [17, 5000, 151_936, 3_000_001])
+def test_a_prefix_sum_follows_neither_leading_zeros_nor_later_values(length):
+    # With so wide a range, even the order of the additions in fp64 would show.
+    x = torch.randn(3, length, device="cuda") * torch.randn(3, length, device="cuda").mul(9).exp()
+    x[1, : length // 3], x[2] = 0, 0
+    whole, scale = reduce(x, "cumsum"), x.double().abs().cumsum(1)
+    assert ((whole - x.double().cumsum(1)).abs() <= 1e-6 * scale).all()
+    assert same_bits(reduce(x[1, length // 3 :], "cumsum"), whole[1, length // 3 :])
+    assert same_bits(reduce(x[:, : length // 2], "cumsum"), whole[:, : length // 2])
+    assert same_bits(reduce(x.T.contiguous(), "cumsum", 0).T, whole)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["softmax", "log_softmax"])
 def test_a_softmax_has_the_same_bits_in_any_order(kind):
@@ -138,16 +194,23 @@ def test_plans_cover_every_element_with_a_legal_launch(kind):
     for shape, dim in SHAPES + big:
         for dtype in DTYPES:
             x = torch.empty(shape, dtype=dtype, device="meta")
-            options = {"kind": kind, "dim": dim, "keepdim": False, "widen": False, "parameter": 1.0}
+            options = {"kind": kind, "dim": dim, "keepdim": False, "widen": False}
+            options |= {"parameter": 1.0, "axes": 1}
             out = torch.empty(OP.check(x, **options).shape, dtype=dtype, device="meta")
-            for step in cuda.plan(describe(out, x, **options), H100).steps:
+            plan = cuda.plan(describe(out, x, **options), H100)
+            assert plan.scratch <= max(x.nbytes // 8, 4096)
+            for step in plan.steps:
                 settings = step.settings
                 assert step.kernel in VARIANTS
-                assert settings["threads"] <= 1024 and 0 < settings["blocks"] < 1 << 31
-                if kind != "cumsum":
-                    leaf = 8 if "scalar" in step.kernel else 16 if "32" in step.kernel else 32
-                    levels = sum(settings[f"log2_{name}"] for name in ("lanes", "leaves", "splits"))
-                    assert leaf << levels >= settings["length"]
+                assert settings.get("threads", 0) <= 1024 and 0 < settings["blocks"] < 1 << 31
+                if kind == "cumsum":
+                    span = 16 << settings["log2_runs"] + settings["log2_tiles"]
+                    assert span * settings["spans"] >= settings["length"]
+                else:
+                    *_, access, name = step.kernel.split("_")
+                    width = 16 // getattr(torch, name).itemsize if access == "along" else 1
+                    leaves = settings["chunks"] * settings["leaves"] << settings["log2_lanes"]
+                    assert leaves * REDUCE_LOADS[name][access] * width >= settings["sizes"][0]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +219,8 @@ def test_plans_cover_every_element_with_a_legal_launch(kind):
         (torch.ones(3).double(), {}, TypeError, "x has dtype torch.float64"),
         (torch.ones(3), {"kind": "median"}, ValueError, "kind is 'median'"),
         (torch.ones(3), {"dim": 1}, ValueError, "dim is 1"),
+        (torch.ones(3), {"axes": 2}, ValueError, "axes is 2"),
+        (torch.ones(3, 3), {"axes": 2, "kind": "softmax"}, ValueError, "from 1 to 1"),
         (torch.ones(0), {}, ValueError, "no axis with elements"),
     ],
 )

@@ -31,7 +31,7 @@ FORMATS = {
 
 def cases(card):
     """Every case for a GPU like `card`. They are planned for few SMs."""
-    found = [*_cuda_matmul(card), *_odd_matmul(card), *_triton_matmul(card)]
+    found = [*_cuda_matmul(card), *_odd_matmul(card), *_triton_matmul(card), *_reduce(card)]
     for backend in "cuda", "triton":
         found += drawn.covering(_vadd(replace(card, num_sms=1), backend))
         found += drawn.covering(_grayscale(card, backend))
@@ -119,6 +119,19 @@ def _grayscale(card, backend):
             else:
                 kinds = (name, rows, dtype == FLOAT), (dtype, out_dtype, standard, rows)
                 yield case, {triton_config(case), *kinds}
+
+
+def _reduce(card):
+    """Every way to read rows, and the launches that only long rows take."""
+    shapes = [((9, 515), 1), ((70, 12), 0), ((7, 45), 0), ((300, 3), 0)]
+    dtypes, kinds = (HALF, BFLOAT, FLOAT), ("var", "mean", "softmax")
+    long = [("softmax", (60_001,), 0), ("softmax", (40_000, 3), 0), ("logsumexp", (70_000,), 0)]
+    long += [("var", (30_000, 3), 0), ("cumsum", (2, 20_000), 1), ("cumsum", (33_000, 9), 0)]
+    calls = [(kind, *each, dtype) for kind in kinds for each in shapes for dtype in dtypes]
+    for kind, shape, dim, dtype in calls + [(*each, FLOAT) for each in long]:
+        x, options = Layout.of(_meta(*shape, dtype=dtype)), {"kind": kind, "dim": dim}
+        title = f"cuda _reduce {kind} {shape} {_short(dtype)}"
+        yield Case(title, "_reduce", "cuda", (x,), None, options | {"parameter": 1.0}, card=card)
 
 
 class Scene(NamedTuple):

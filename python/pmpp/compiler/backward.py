@@ -16,7 +16,7 @@ def release_sums(graph: Graph) -> None:
         given = inductor.arguments(node)
         is_sum = (given["kind"], given["backend"]) == ("sum", "auto")
         if is_sum and inductor.is_from_backward(node) and nodes.is_on_gpu(value(node)):
-            arguments = given["x"], [given["dim"]], given["keepdim"]
+            arguments = given["x"], nodes.reduced_dims(node), given["keepdim"]
             total = inductor.call(node, aten.sum.dim_IntList, *arguments, dtype=value(node).dtype)
             total.meta |= {_MARK: True, "partitioner_tag": node.meta["partitioner_tag"]}
             nodes.replace(node, total)

@@ -4,6 +4,7 @@ The mean is a sum of integers, as in `fixed_point_mean` of `ops/reduce/formula.p
 kernel's bits in whatever order Inductor adds.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -26,11 +27,11 @@ def lowering(node: Node) -> Lowering | None:
 
 def _mean(node: Node, x: Box, **_: Any) -> Box:
     given, dtype, own = inductor.arguments(node), value(node).dtype, x.get_dtype()
-    source, dim = given["x"], given["dim"]
+    source, dims = given["x"], nodes.reduced_dims(node)
 
     def reduced(op: Any, body: Any, dtype: torch.dtype, *others: Box) -> Box:
         terms = inductor.pointwise(lambda x, *rest: body(widened(x, own), *rest), dtype, x, *others)
-        return inductor.lowered(op, terms, [dim], True)
+        return inductor.lowered(op, terms, dims, True)
 
     # As integers, the bits of positive floats have the floats' order, with NaN last.
     # A square, as in RMSNorm, has no negative extreme, which saves a reduction.
@@ -51,8 +52,9 @@ def _mean(node: Node, x: Box, **_: Any) -> Box:
         return rounded(ops.where(is_finite, finite, other), dtype)
 
     total = reduced(aten.sum.dim_IntList, term, torch.int64, *extremes)
-    mean = inductor.pointwise(finish, dtype, total, x.get_size()[dim], *extremes)
-    return mean if given["keepdim"] else inductor.lowered(aten.squeeze.dim, mean, dim)
+    length = math.prod(x.get_size()[dim] for dim in dims)
+    mean = inductor.pointwise(finish, dtype, total, length, *extremes)
+    return mean if given["keepdim"] else inductor.lowered(aten.squeeze.dims, mean, dims)
 
 
 def _integer(number: int) -> Value:

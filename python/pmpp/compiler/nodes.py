@@ -1,5 +1,6 @@
 """Questions about the nodes of a graph that Inductor is about to lower, and their replacement."""
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -89,7 +90,15 @@ def is_fusible_mean(node: Node) -> bool:
         return False
     given, x = inductor.arguments(node), value(node.args[0])
     is_mean = (given["kind"], given["backend"]) == ("mean", "auto") and is_on_gpu(x)
-    return is_mean and holds(x.shape[given["dim"]] <= MAX_FIXED_POINT_MEAN)
+    return is_mean and holds(
+        math.prod(x.shape[dim] for dim in reduced_dims(node)) <= MAX_FIXED_POINT_MEAN
+    )
+
+
+def reduced_dims(node: Node) -> list[int]:
+    """The axes that a call of `pmpp._reduce` reduces."""
+    given = inductor.arguments(node)
+    return list(range(given["dim"], given["dim"] + given["axes"]))
 
 
 def _fuses_its_input(node: Node) -> bool:

@@ -11,7 +11,7 @@ from pmpp.core.sizes import holds
 from pmpp.invariance.forms import route_in_place, route_out
 from pmpp.invariance.native import has_library
 from pmpp.invariance.routes import DTYPES, Level, is_exact, require_dtype, route
-from pmpp.ops.reduce.cuda import MAX_RANK
+from pmpp.ops.reduce.stage import MAX_RANK, MAX_ROW_RANK
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -28,7 +28,7 @@ def reduce(
     dtype: torch.dtype | None = None,
     parameter: float = 0.0,
 ) -> Any:
-    """One of `ops.reduce`'s kinds. Several axes are joined into one, in their logical order."""
+    """One of `ops.reduce`'s kinds. Several axes are summed in turn, the first one first."""
     dtype = dtype or x.dtype
     axes = _axes(x, dims)
     if is_exact(dtype) or not axes or holds(x.numel() == 0):
@@ -36,29 +36,26 @@ def reduce(
     require_dtype(x.dtype if x.is_complex() else dtype)
     if dtype != torch.float32 or x.dtype not in DTYPES:
         x = x.to(dtype)
-    if x.dim() > MAX_RANK + 1:
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    dim, count, is_moved = axes[0], len(axes), axes[-1] - axes[0] >= len(axes)
+    if is_moved:
+        dim = x.dim() - count
+        x = x.permute(*(axis for axis in range(x.dim()) if axis not in axes), *axes)
+    if x.dim() > MAX_RANK:  # In a dense copy, the kept axes on either side merge.
         x = x.contiguous()
-    call = partial(_along, kind, dtype, parameter)
-    if len(axes) == 1:
-        return call(x, dim=axes[0], keepdim=keepdim)
-    kept = [axis for axis in range(x.dim()) if axis not in axes]
-    result = call(x.permute(*kept, *axes).flatten(len(kept)), dim=len(kept))
-    shape = [size if axis in kept else 1 for axis, size in enumerate(x.shape)]
-    return aten._unsafe_view(result, shape) if keepdim else result
-
-
-def _along(
-    kind: str, dtype: torch.dtype, parameter: float, x: Tensor, dim: int, keepdim: bool = False
-) -> Tensor:
-    return torch.ops.pmpp._reduce.default(
+    if (excess := count - MAX_ROW_RANK) > 0:
+        x, count, is_moved = x.flatten(dim, dim + excess), count - excess, True
+    result = torch.ops.pmpp._reduce.default(
         x,
         kind=kind,
         dim=dim,
+        axes=count,
         keepdim=keepdim,
         widen=dtype != x.dtype,
         parameter=parameter,
         backend=_backend(x.device),
     )
+    return aten._unsafe_view(result, shape) if keepdim and is_moved else result
 
 
 def _backend(device: torch.device) -> str:
@@ -86,7 +83,7 @@ def nansum(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if is_exact(x.dtype):
         return NotImplemented
     require_dtype(x.dtype)
-    return total(x.masked_fill(x.isnan(), 0), *args, **kwargs)
+    return reduce("nansum", x, *args, **kwargs)
 
 
 def _spread(
@@ -125,9 +122,7 @@ def vector_norm(
     if is_exact(x.dtype) or narrows or isinstance(power, complex) or math.isinf(power):
         return NotImplemented  # An error, or a maximum.
     require_dtype(x.dtype)
-    if power == 0:
-        return total(x != 0, dims, keepdim, dtype=dtype or x.dtype)
-    kind = {1: "norm1", 2: "norm2"}.get(power, "norm")
+    kind = {0: "norm0", 1: "norm1", 2: "norm2"}.get(power, "norm")
     return reduce(kind, x, dims, keepdim, dtype=dtype, parameter=float(power))
 
 

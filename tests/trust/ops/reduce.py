@@ -5,6 +5,7 @@ from support import assert_same_bits
 from support.matmul import DTYPES, normal
 from support.reduce import ORACLES, PARAMETERS
 
+from pmpp.problems.reduce import ELEMENTWISE
 from trust import calls
 from trust.trial import Bounds, Trial
 
@@ -17,6 +18,9 @@ def _draw(draws):
     dim = draws.choice([len(shape), draws.randint(0, len(shape))])
     shape.insert(dim, max(draws.size(longest), 2))
     options = {"kind": kind, "dim": dim, "parameter": PARAMETERS.get(kind, 0.0)}
+    if kind not in ELEMENTWISE and draws.chance(0.4):
+        options["dim"] = draws.randint(0, dim)
+        options["axes"] = draws.randint(dim + 1, len(shape)) - options["dim"]
     options |= {"keepdim": draws.chance(0.3), "widen": draws.chance(0.6)}
     x = draws.input(shape, draws.choice(DTYPES))
     return {"inputs": (x,), "out": None, "options": options}
@@ -24,13 +28,16 @@ def _draw(draws):
 
 def _judge(case, result, x):
     kind, dim = case.options["kind"], case.options["dim"]
+    last = dim + case.options.get("axes", 1) - 1
+    x = x.flatten(dim, last)
     exact = ORACLES[kind](x.double(), dim)
-    if kind in ("sum", "mean", "cumsum"):  # Terms may cancel.
+    if kind in ("sum", "nansum", "mean", "cumsum"):  # Terms may cancel.
         scale = ORACLES[kind](x.double().abs(), dim)
     else:  # In these, the error in a centre or a logarithm does not shrink with the result.
         scale = exact.abs() + (kind in ("var", "std", "logsumexp", "log_softmax"))
-    if case.options["keepdim"] and exact.dim() < x.dim():
-        exact, scale = exact.unsqueeze(dim), scale.unsqueeze(dim)
+    if case.options["keepdim"] and kind not in ELEMENTWISE:
+        ones = (*[slice(None)] * dim, *[None] * (last + 1 - dim))
+        exact, scale = exact[ones], scale[ones]
     Bounds(exact, 4e-6 * scale).check(result, torch.float32 if case.options["widen"] else x.dtype)
 
 
@@ -42,7 +49,10 @@ def _promises(case, memory, result, device):
 
 
 def _values(case, count, dtype):
-    return normal(count, dtype=dtype, device="cpu")
+    values = normal(count, dtype=dtype, device="cpu")
+    # A prefix sum starts at a row's first value other than zero.
+    is_sparse = case.options["kind"] in ("cumsum", "norm0") and case.seed % 2
+    return values * (torch.rand(count) < 0.05) if is_sparse else values
 
 
 TRIALS = {"_reduce": Trial(_draw, _judge, _values, _promises)}

@@ -13,7 +13,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check(
-    x: torch.Tensor, *, kind: str, dim: int, keepdim: bool, widen: bool, parameter: float
+    x: torch.Tensor, *, kind: str, dim: int, keepdim: bool, widen: bool, parameter: float, axes: int
 ) -> Result:
     require_dtype("_reduce", "x", x.dtype, DTYPES)
     if kind not in KINDS:
@@ -23,17 +23,25 @@ def check(
             f"pmpp._reduce: dim is {dim}, which is no axis with elements of x, "
             f"of shape {tuple(x.shape)}"
         )
-    shape = tuple(x.shape)
+    shape, most = tuple(x.shape), 1 if kind in ELEMENTWISE else x.dim() - dim
+    if not 1 <= axes <= most or any(holds(size == 0) for size in shape[dim : dim + axes]):
+        raise ValueError(
+            f"pmpp._reduce: axes is {axes}; for {kind!r} at dim {dim} of shape {shape} it must be "
+            f"from 1 to {most}, and cover only axes with elements"
+        )
     if kind not in ELEMENTWISE:
-        shape = (*shape[:dim], *(1,) * keepdim, *shape[dim + 1 :])
+        shape = (*shape[:dim], *(1,) * axes * keepdim, *shape[dim + axes :])
     return Result(shape, contiguous_strides(shape), torch.float32 if widen else x.dtype, x.device)
 
 
 OP = Op(
     name="_reduce",
     tensors="Tensor x",
-    # `widen` asks for the result in fp32. `KINDS` says what `parameter` means.
-    options="str kind, int dim, bool keepdim=False, bool widen=False, float parameter=0.0",
+    # It reduces `axes` consecutive axes, from `dim` on. `widen` asks for the result in fp32, and
+    # `KINDS` says what `parameter` means.
+    options=(
+        "str kind, int dim, bool keepdim=False, bool widen=False, float parameter=0.0, int axes=1"
+    ),
     check=check,
     formula=formula,
     describe=describe,
