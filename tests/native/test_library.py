@@ -28,7 +28,10 @@ STACK = 32
 #: The kernels known to need more, by a pattern for the card and the mangled name.
 LARGER_STACKS = {
     # A thread's pending sums are indexed by the tree's level, so they are in memory by design.
-    r"reduce_rowsI": 784,
+    r"reduce_rowsI": 672,
+    r"6reduce.*4scanI": 256,
+    # With four rows for each thread, a few values wait on the stack between the passes.
+    r"(softmax|mean)_rowsI": 64,
     # The scores and two gradients leave few registers for the addresses of a mask's tile.
     r"attention_backward_kernel.*Li128ELb1ELb1E": 64,
 }
