@@ -150,11 +150,12 @@ def test_means_of_extreme_values(device, dtype):  # noqa: F811
     x = torch.cat([x, torch.stack(rows).to(dtype)]).to(device)
 
     def run(x):
-        return x.mean(1), x.T.mean(0, dtype=torch.float32), x.float().pow(2).mean(1, keepdim=True)
+        squares, blocks = x.float().pow(2).mean(1, keepdim=True), x.view(-1, 20, 15).mean((1, 2))
+        return x.mean(1), x.T.mean(0, dtype=torch.float32), squares, blocks
 
     with pmpp.batch_invariant():
         (found, calls), expected = compiled(run, x), run(x)
-    assert "\n".join(differences(("rows", "columns", "squares"), found, expected)) == ""
+    assert "\n".join(differences(("rows", "columns", "squares", "blocks"), found, expected)) == ""
     assert calls == []
 
 

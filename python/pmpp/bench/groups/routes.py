@@ -23,6 +23,8 @@ COUNT = 200
 _LEAST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
 #: torch scans any axis but the last with one thread, which takes seconds if it is much longer.
 _MAX_OUTER_SCAN = 1 << 14
+#: Of a matrix in a product.
+_LEAST_SIDE = 16
 
 #: A call's text, its function and its operands.
 Drawn = tuple[str, Function, Sequence[Layout]]
@@ -104,15 +106,14 @@ def _matrices(rng: random.Random, dtype: torch.dtype, *shape: int) -> Layout:
 
 def _product(rng: random.Random, elements: int, dtype: torch.dtype) -> Drawn:
     name, matrices = rng.choice(["bmm", "addmm", "mv"]), partial(_matrices, rng, dtype)
+    batch = log_uniform(rng, 2, 128) if name == "bmm" else 1
+    m = log_uniform(rng, _LEAST_SIDE, elements // batch // _LEAST_SIDE)
+    k = math.ceil(elements / batch / m)
+    n = log_uniform(rng, _LEAST_SIDE, min(m, k))
     if name == "bmm":
-        batch = log_uniform(rng, 2, 128)
-        m, k = draw_shape(rng, 2, elements // batch)
-        n = log_uniform(rng, 2, min(m, k))
         return name, torch.bmm, [matrices(batch, m, k), matrices(batch, k, n)]
-    m, k = draw_shape(rng, 2, elements)
     if name == "mv":
         return name, torch.mv, [matrices(m, k), Layout(dtype, (k,))]
-    n = log_uniform(rng, 2, min(m, k))
     operands = [matrices(m, k), matrices(k, n), Layout(dtype, (n,))]
     return "addmm with alpha", lambda a, b, bias: torch.addmm(bias, a, b, alpha=0.5), operands
 
