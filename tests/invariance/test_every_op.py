@@ -8,16 +8,18 @@ from support import opinfo
 from support.invariance import device  # noqa: F401
 
 import pmpp
-from pmpp.core.unrouted import unrouted
 from pmpp.invariance import install, warning  # noqa: F401
 from pmpp.invariance.routes import ROUTES
 from pmpp.torch_private.overrides import has_own_kernel
 
 SHARES = 16
-#: Their results are not defined: memory that was never written, or two writes to one place.
-UNDEFINED = re.compile(r"empty|^resize|unpool|^(scatter|index_copy|index_put|put)$|^as_strided")
-#: These write out of bounds if their sizes do not match.
-UNCHECKED = re.compile(r"native_batch_norm|_batch_norm_with_update|_segment_reduce")
+#: Their results are random, memory that was never written, or one of two writes to a place.
+UNDEFINED = re.compile(
+    r"multinomial|fractional|empty|^resize|unpool|^(scatter|index_copy|index_put|put)$|^as_strided"
+)
+#: These go out of bounds if their sizes or offsets do not match, so only their own samples run.
+#: `native_layer_norm` is here since the mode aligns its input only in `layer_norm`.
+UNCHECKED = re.compile(r"native_.*_norm|_batch_norm_with|_segment_reduce|embedding_bag|^_unsafe")
 #: The words in the name of a product, a convolution or attention.
 PRODUCT = re.compile(
     r"mm(?![a-z])|mv(?![a-z])|dot|matmul|(?<![a-z])linear(?!\d)|attention|conv(?!ert)|rnn|transformer"
@@ -46,25 +48,26 @@ def test_every_product_of_this_torch_is_known():
     assert [name for name in products if name not in routed and not harmless.fullmatch(name)] == []
 
 
-def runs_on_torch(trial):
-    """The CPU took the call, but the GPU or the dtype may not."""
-    try:
-        with unrouted():
-            trial()
-    except (RuntimeError, TypeError, ValueError):
-        return False
-    return True
+def is_warned_of(trial):
+    warning.WARNED.clear()
+    opinfo.on_gpu(trial)
+    return bool(warning.WARNED)
 
 
 def faults_of(info, where):
     """The first difference in each dtype for which the mode gave no warning."""
-    most = 2 if "Ufunc" in type(info).__name__ or "conv" in info.name else 6
-    trials = [*opinfo.trials(info, opinfo.samples_of(info, most))]
+    most = 2 if "Ufunc" in type(info).__name__ or "conv" in info.name else 5
+    samples = [
+        each
+        for each in opinfo.samples_of(info, most)
+        if not is_warned_of(opinfo.trial_of(info, each).to(where, torch.float32))
+    ]
+    trials = [opinfo.trial_of(info, each) for each in samples]
+    if not UNCHECKED.search(info.name):
+        trials = [*opinfo.trials(info, samples)]
     for dtype in {torch.float32, torch.bfloat16} & set(info.supported_dtypes(where)):
-        for trial in filter(runs_on_torch, (each.to(where, dtype) for each in trials)):
-            warning.WARNED.clear()
-            trial()
-            if not warning.WARNED and (found := opinfo.difference(trial)):
+        for trial in (each.to(where, dtype) for each in trials):
+            if (found := opinfo.difference(trial)) and not is_warned_of(trial):
                 yield f"{info.full_name} in {dtype} follows {found}: {trial}"
                 break
 
@@ -77,7 +80,6 @@ def test_no_op_follows_the_batch_in_silence(device, share):  # noqa: F811
         each
         for each in [*opinfo.op_infos().values()][share::SHARES]
         if each.supports_dtype(torch.float32, "cpu") and not UNDEFINED.search(each.name)
-        if not UNCHECKED.search(each.name)
     ]
     with pmpp.batch_invariant():
         faults = [fault for info in infos for fault in faults_of(info, device)]

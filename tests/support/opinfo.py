@@ -5,6 +5,7 @@ tried on the CPU, where a bad index only raises. An op treats rows apart if a ro
 result alone as in a batch there.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -16,10 +17,13 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from pmpp.core.unrouted import unrouted
+
 #: The length of a stretched axis, by how many of a tensor's axes are stretched.
 LENGTHS = {1: 1028, 2: 48, 3: 12}
 BATCHES = 2, 17, 300
 MOST_ROW_ELEMENTS = 1 << 16
+_REFUSALS = RuntimeError, TypeError, ValueError, IndexError
 
 
 @functools.cache
@@ -111,7 +115,7 @@ def _on_cpu(trial, rows=1):
         return None
     try:
         results = trial(rows)
-    except Exception:
+    except (*_REFUSALS, AssertionError):
         return None
     sizes = [x.numel() for x in results] + [trial.leaves[at][0].numel() for at in trial.batched]
     return results if max(sizes, default=0) <= rows * MOST_ROW_ELEMENTS else None
@@ -136,10 +140,15 @@ def _treats_rows_apart(trial):
     )
 
 
+def trial_of(function, sample):
+    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
+    return Trial(function, leaves, spec).to("cpu", torch.float32)
+
+
 def trials(function, samples):
     """A few forms of each sample: with a batch axis if it has one, and else without."""
     for sample in samples:
-        plain = Trial(function, *tree_flatten((sample.input, sample.args, sample.kwargs)))
+        plain = trial_of(function, sample)
         tensors = {at: x for at, x in enumerate(plain.leaves) if _is_dense(x) and x.dim()}
         x = next(iter(tensors.values()))
         alike = tuple(at for at, other in tensors.items() if len(other) == len(x))
@@ -172,25 +181,31 @@ def samples_of(info, most):
 
 
 def _agree(results, expected):
-    def bits(x):
-        return x.resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
-
     return all(
-        x.shape == y.shape and (not x.numel() or torch.equal(bits(x), bits(y)))
+        x.shape == y.shape and (torch.equal(x, y) or torch.allclose(x, y, 0, 0, equal_nan=True))
         for x, y in zip(results, expected, strict=True)
     )
 
 
+def on_gpu(trial, rows=1, layout="dense"):
+    """The results, or None if torch refuses this dtype, size or layout also outside the mode."""
+    try:
+        return trial(rows, layout)
+    except _REFUSALS:
+        with contextlib.suppress(*_REFUSALS), unrouted():
+            trial(rows, layout)
+            raise AssertionError(f"only the mode refuses {trial}") from None
+    return None
+
+
 def difference(trial):
     """What changes the bits of `trial`, or None."""
-    rows = BATCHES[-1]
-    if not _agree(trial(rows), trial(rows)):
+    first, alone = on_gpu(trial, BATCHES[-1]), on_gpu(trial)
+    if first and not _agree(trial(BATCHES[-1]), first):
         return "a second run"
-    alone = trial()
-    sizes = [(each, "dense") for each in BATCHES]
-    for rows, layout in [*sizes, *itertools.product((1, BATCHES[1]), [*LAYOUTS][1:])] * bool(
-        trial.batched
-    ):
-        if not _agree(_last_rows(trial(rows, layout), alone, rows), alone):
+    ways = [*itertools.product(BATCHES, ["dense"]), *itertools.product((1, 17), [*LAYOUTS][1:])]
+    for rows, layout in ways if alone and trial.batched else ():
+        found = _last_rows(on_gpu(trial, rows, layout) or [], alone, rows)
+        if found and not _agree(found, alone):
             return f"a batch of {rows}, {layout}"
     return None

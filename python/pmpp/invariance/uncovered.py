@@ -19,8 +19,8 @@ _WITHOUT_KERNEL = """
     _cudnn_rnn cudnn_convolution_relu cudnn_convolution_add_relu _fft_r2c _fft_c2r _fft_c2c
     _linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve linalg_lu_solve
     linalg_ldl_solve linalg_lstsq linalg_inv_ex cholesky_inverse _linalg_det _linalg_slogdet
-    linalg_cholesky_ex linalg_lu_factor_ex linalg_ldl_factor_ex geqrf linalg_qr ormqr
-    linalg_householder_product _linalg_eigh linalg_eig _linalg_svd linalg_matrix_exp
+    cholesky linalg_cholesky_ex linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex geqrf
+    linalg_qr ormqr linalg_householder_product _linalg_eigh linalg_eig _linalg_svd linalg_matrix_exp
 """
 #: Reached from TorchScript, `vmap`, graphs that were traced with the mode off, and direct calls.
 _ATTENTION = """
@@ -52,6 +52,11 @@ _ATOMICS = "it adds with atomics"
 @route(*kernels_of(["index_reduce", "index_reduce_"]))
 def _index_reduce(x: torch.Tensor, dim: int, index: Any, source: Any, reduce: str, **_: Any) -> Any:
     return _refuse(_ATOMICS, x) if reduce in ("mean", "prod") else NotImplemented
+
+
+@route(aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default)
+def _selection(*args: Any) -> Any:
+    raise Uncovered("its threads race to name one of several equal values")
 
 
 @route(aten.put_.default)
