@@ -93,9 +93,9 @@ struct Layout {
   Rows rows;
   ThreadMap map;
   RowAxes axes;
-  // From one of a thread's rows to the next. A row exists if its `index` is below `index_end`.
+  // From one of a thread's rows to the next. A row exists if its `number` is below `number_end`.
   Offsets row_step;
-  int64_t index_end;
+  int64_t number_end;
   // The innermost axis may be one of 2^log2_splits interleaved splits of `unsplit_size` elements.
   int log2_splits;
   int64_t unsplit_size;
@@ -143,7 +143,8 @@ struct Reader {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const int64_t last = layout.unsplit_size - 1 - offsets.split - r * layout.row_step.split;
-      const bool exists = has_row && offsets.index + r * layout.row_step.index < layout.index_end;
+      const bool exists =
+          has_row && offsets.number + r * layout.row_step.number < layout.number_end;
       ends[r] = exists ? begin + (last >> layout.log2_splits) + 1 : 0;
     }
   }

@@ -261,7 +261,7 @@ Step prepare_reduce(const Settings& settings) {
                      sizeof(typename Reader::Element));
   const ReduceParams planned{
       {Rows(settings), map, axes, Offsets(settings.integers("row_step").data()),
-       settings.integer("index_end"), small("log2_splits"), settings.integer("unsplit_size")},
+       settings.integer("number_end"), small("log2_splits"), settings.integer("unsplit_size")},
       Output(settings),
       choose<Centre>(settings, "centre", {"none", "mean", "max", "given"}),
       choose<Term>(settings, "term",

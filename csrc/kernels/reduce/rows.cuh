@@ -18,11 +18,16 @@ constexpr float kInfinity = __builtin_huge_valf();
 
 // A row's offsets in elements, or their strides. `Strided` in ops/reduce/stage.py explains each.
 struct Offsets {
-  int64_t x, out, centre, pivot, split, index;
+  int64_t x, out, centre, pivot, split, number;
 
   Offsets() = default;
   explicit Offsets(const int64_t* each)
-      : x(each[0]), out(each[1]), centre(each[2]), pivot(each[3]), split(each[4]), index(each[5]) {}
+      : x(each[0]),
+        out(each[1]),
+        centre(each[2]),
+        pivot(each[3]),
+        split(each[4]),
+        number(each[5]) {}
 };
 
 // Maps a row's index to its offsets, over the axes that are not reduced, fastest first.
@@ -55,7 +60,7 @@ struct Rows {
       offsets.centre += digit * strides[axis].centre;
       offsets.pivot += digit * strides[axis].pivot;
       offsets.split += digit * strides[axis].split;
-      offsets.index += digit * strides[axis].index;
+      offsets.number += digit * strides[axis].number;
       row = rest;
     }
     return offsets;

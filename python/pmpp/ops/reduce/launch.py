@@ -36,7 +36,7 @@ def step(stage: Stage, kind: Kind, buffers: Sequence[Buffer], card: Card, more: 
     axes = [inner.every(1 << stage.log2_splits), *reversed(outer)]
     has_passes = kind.centre in ("mean", "max") or kind.term == "mean"
     access = _access(stage, axes, has_passes)
-    stage, row_step, index_end = _with_several_rows(stage, access)
+    stage, row_step, number_end = _with_several_rows(stage, access)
 
     loads = axes[0].size
     if access == "along":
@@ -64,7 +64,7 @@ def step(stage: Stage, kind: Kind, buffers: Sequence[Buffer], card: Card, more: 
         "pass": "all",
         **row_settings(stage.rows),
         "row_step": row_step[1:],
-        "index_end": index_end,
+        "number_end": number_end,
         "sizes": [axis.size for axis in axes],
         "strides": [axis.x for axis in axes],
         "log2_splits": stage.log2_splits,
@@ -129,12 +129,12 @@ def _with_several_rows(stage: Stage, access: str) -> tuple[Stage, Strided, int]:
     transposed = [at for at, axis in enumerate(rows) if at and axis.out == 1 and axis.size >= 4]
     if access == "across" or transposed:
         at = 0 if access == "across" else transposed[0]
-        row_step = rows[at]._replace(index=1)
+        row_step = rows[at]._replace(number=1)
         rows[at], end = row_step.every(several), row_step.size
     else:  # The longest axis is cut in quarters, so that neighbouring threads stay neighbours.
         at = max(range(len(rows)), key=lambda at: rows[at].size)
         end, quarter = rows[at].size, ceil_div(rows[at].size, several)
-        rows[at] = rows[at]._replace(size=quarter, index=1)
+        rows[at] = rows[at]._replace(size=quarter, number=1)
         row_step = rows[at].every(quarter)
     return replace(stage, rows=rows), row_step, end
 

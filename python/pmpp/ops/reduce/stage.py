@@ -36,7 +36,7 @@ class Strided(NamedTuple):
     #: 1 for the axis that numbers the interleaved splits of a row.
     split: int = 0
     #: Counts the rows on the axis from which a thread takes several.
-    index: int = 0
+    number: int = 0
 
     def every(self, step: int) -> "Strided":
         return Strided(ceil_div(self.size, step), *(stride * step for stride in self[1:]))
