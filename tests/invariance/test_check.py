@@ -135,6 +135,15 @@ def test_padding_that_reaches_a_token_is_found(rows):
     assert report.difference == "2 of the 2 elements of output changed"
 
 
+def test_a_call_that_only_the_padded_run_makes_is_not_blamed():
+    def model(x, attention_mask):
+        if not attention_mask.all():
+            x.new_ones(7, 7).expand(len(x), 4, 7, 7).sum((2, 3))
+        return x[..., None].sum(2).cumsum(1)
+
+    assert pmpp.check_invariance(model, torch.rand(5, 4), MASK).op == "torch.Tensor.cumsum"
+
+
 @pytest.mark.parametrize(
     ("model", "mask", "why"),
     [

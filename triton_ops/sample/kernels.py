@@ -100,13 +100,14 @@ def prepare(problem: sample.Problem, card: Card) -> Callable[..., None]:
     pdl = card.arch >= 90 and not INTERPRETED.value
     weigh, draw = weigh_blocks_kernel[(rows * blocks,)], sample_kernel[(ceil_div(rows, tile[0]),)]
     sizes = vocabulary, blocks, *logits_strides
+    options = {"launch_pdl": pdl, "enable_fp_fusion": False}
 
     def launch(out: Any, logits: Any, seeds: Any, steps: Any, *, temperature: float) -> None:
         scratch = [None, None]
         if blocks > 1:
             scratch = [out.new_empty(rows * blocks, dtype=torch.float32) for _ in scratch]
-            weigh(*scratch, logits, temperature, *sizes, pdl, num_warps=2, launch_pdl=pdl)
+            weigh(*scratch, logits, temperature, *sizes, pdl, num_warps=2, **options)
         tensors = out, logits, seeds, steps, *scratch
-        draw(*tensors, temperature, rows, *sizes, *vector_strides, *tile, pdl, launch_pdl=pdl)
+        draw(*tensors, temperature, rows, *sizes, *vector_strides, *tile, pdl, **options)
 
     return launch

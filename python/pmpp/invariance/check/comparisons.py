@@ -69,11 +69,11 @@ def in_steps(batch: Batch, part: Part) -> Pair:
     def last_step() -> Callable[[], Any]:
         step = call(0, first)
         for at in range(first, len(tokens)):
-            output = step()
-            name = next((each for each in _CACHES if getattr(output, each, None) is not None), None)
+            fields = getattr(step(), "__dict__", {})
+            name = next((each for each in _CACHES if fields.get(each) is not None), None)
             if name is None:
                 raise Incomparable("the model returns no cache")
-            step = call(at, at + 1, **{name: getattr(output, name)})
+            step = call(at, at + 1, **{name: fields[name]})
         return step
 
     last = Part(0, 1, (len(tokens) - 1,), len(tokens))

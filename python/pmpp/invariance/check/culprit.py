@@ -19,6 +19,8 @@ from pmpp.invariance.check.rows import Part, digest, tensors_in
 
 #: Given a key and some tensors, says whether they differ from those of the other run.
 _Observe = Callable[[Hashable, list[tuple[str, torch.Tensor]]], bool]
+#: The path under which a torch function's first argument is observed.
+_FIRST_OPERAND = "['args'][0]"
 
 
 def find_culprit(
@@ -36,7 +38,10 @@ def find_culprit(
             if (key, path) in seen:
                 shape, expected = seen[key, path]
                 matches = (digest(each) == expected for each in part.candidates(x, shape))
-                if next(matches, None) is False and not any(matches):
+                first = next(matches, None)
+                # A padded run may make more calls. If first operands do not fit, these are no pair.
+                is_another_call = first is None and path == _FIRST_OPERAND
+                if is_another_call or (first is False and not any(matches)):
                     return True
         return False
 
@@ -79,7 +84,7 @@ class _Watcher(TorchFunctionMode):
             return function(*args, **kwargs)
         module, call, _ = self._stack[-1]
         key = self._key(call, name)
-        is_spoiled = self._differs((key, "in"), (args, kwargs))
+        is_spoiled = self._differs((key, "in"), {"args": args, "kwargs": kwargs})
         result = function(*args, **kwargs)
         if not is_spoiled and self._differs((key, "out"), result, floats_only=True):
             self.culprit = module, resolve_name(function) or name
