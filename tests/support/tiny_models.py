@@ -75,6 +75,12 @@ RECURRENT = {
         **{"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 32, "n_groups": 2},
         **{"mamba_head_dim": 8, "ssm_state_size": 16, "time_step_min": 0.05},
     },
+    # Its layers are given no positions.
+    "granitemoehybrid": {
+        **_HYBRID,
+        **{"mamba_n_heads": 32, "mamba_expand": 1, "mamba_d_state": 16},
+        **{"num_local_experts": 0, "shared_intermediate_size": 256},
+    },
     "falcon_h1": {
         **_DECODER,
         **{"mamba_d_ssm": 256, "mamba_n_heads": 32, "mamba_d_head": 8, "mamba_d_state": 16},

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from pmpp.integrations.transformers.recurrent_functions import POSITIONS
+
 MODULE = "transformers.masking_utils"
 
 Tensor = torch.Tensor
@@ -162,7 +164,7 @@ def find_sequences(layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
 
     `transformers` finds packed rows only when there is no cache, and ignores cumulative lengths.
     """
-    options, positions = layout.options, kwargs.get("position_ids")
+    options, positions = layout.options, kwargs.get("position_ids", kwargs.get(POSITIONS))
     rows, queries = layout.given["batch_size"], layout.given["q_length"]
     if (cu_seqlens := kwargs.get("cu_seq_lens_q")) is not None and rows == 1:
         found = {

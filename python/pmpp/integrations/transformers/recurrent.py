@@ -26,6 +26,8 @@ MODULE = "transformers.modeling_utils"
 
 #: The recurrent layers that have no such function.
 _UNCOVERED = re.compile(r"(RwkvSelfAttention|[mx]LSTMLayer|Rglru|LightningAttention)$")
+#: The modules on the way to such a function. Some models give their layers no positions.
+_CALLERS = "Model", "Layer", "Block", "Mixer"
 
 
 def install(undo: contextlib.ExitStack) -> None:
@@ -61,7 +63,7 @@ def _patches(module: ModuleType) -> list[tuple[Any, str, Any]]:
         if isinstance(layer, type) and layer.__module__ == module.__name__:
             if _UNCOVERED.search(name):
                 found.append((layer, "__call__", _warning_call(layer)))
-            elif is_recurrent and name.endswith(("Layer", "Block", "Mixer")) and _passes_on(layer):
+            elif is_recurrent and name.endswith(_CALLERS) and _passes_on(layer):
                 found.append((layer, "__call__", _informed_call(layer)))
     return found
 
@@ -117,14 +119,18 @@ def _warning_call(kind: Any) -> Callable[..., Any]:
 @functools.cache
 def _informed_call(kind: Any) -> Callable[..., Any]:
     """Passes on two things that the library keeps from the functions."""
-    call = kind.__call__
+    call, is_model = kind.__call__, kind.__name__.endswith("Model")
 
     def inform_and_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_in_mode():
             # Positions show where packed sequences start, unless there is a mask for padding.
             positions = kwargs.get("position_ids")
             mask = kwargs.get("mamba_attention_mask", kwargs.get("attention_mask"))
-            if positions is not None and positions.dim() == 2 and getattr(mask, "ndim", 0) != 2:
+            # A model's mask may show padding in any form, and it may come by position.
+            is_padded = getattr(mask, "ndim", 0) == 2
+            if is_model:
+                is_padded = mask is not None or len(args) > 1
+            if positions is not None and positions.dim() == 2 and not is_padded:
                 kwargs[POSITIONS] = positions
             # Mamba-2 limits its time step in prefill, and so decode must too.
             if "time_step_limit" in vars(layer):
