@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 TYPED := build/typed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist worksteal
 
-.PHONY: demo test test-all test-gpu sanitize fuzz stress lint clean
+.PHONY: demo test test-all test-gpu sanitize fuzz stress models lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
@@ -25,7 +25,7 @@ test-gpu: $(VENV)/.test
 	$(PYTEST) --maxprocesses=16 -m gpu $(PYTEST_ARGS)
 
 # The long checks on a GPU; see docs/testing.md. ARGS=--help lists their options.
-sanitize fuzz stress: $(VENV)/.test
+sanitize fuzz stress models: $(VENV)/.test
 	$(BIN)/python tests/trust $@ $(ARGS)
 
 # mypy cannot follow setup.py's mapping of folders, so it reads a copy laid out as installed.

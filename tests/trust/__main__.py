@@ -1,4 +1,4 @@
-"""Runs one of the long checks: `python tests/trust {sanitize,fuzz,stress} [--help]`."""
+"""Runs one of the long checks: `python tests/trust {sanitize,fuzz,stress,models} [--help]`."""
 
 import importlib
 import sys
@@ -6,6 +6,6 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)  # Where the tests' helpers are.
 
-if sys.argv[1:2] not in (["sanitize"], ["fuzz"], ["stress"], ["workers"]):
+if sys.argv[1:2] not in (["sanitize"], ["fuzz"], ["stress"], ["models"], ["workers"]):
     sys.exit(__doc__)
 sys.exit(importlib.import_module(f"trust.{sys.argv[1]}").main(sys.argv[2:]))

@@ -111,8 +111,11 @@ _SPOILT = 75
 _MOST_STARTS = 8
 
 
-def run(shards, deadline, patience=90):
-    """Runs `shards` side by side until `time.monotonic()` is `deadline`; gives what went wrong."""
+def run(shards, deadline, patience=90, watch=lambda: None):
+    """Runs `shards` side by side until `time.monotonic()` is `deadline`; gives what went wrong.
+
+    `watch` is called again and again meanwhile.
+    """
     shards, began = [shard for shard in shards if shard.items], time.monotonic()
     try:
         for shard in shards:
@@ -120,6 +123,7 @@ def run(shards, deadline, patience=90):
         running = shards
         while running and time.monotonic() < deadline:
             time.sleep(0.1)
+            watch()
             for shard in running:
                 shard.seconds = time.monotonic() - began
             running = [shard for shard in running if shard.is_running(patience)]
