@@ -62,7 +62,7 @@ def test_it_learns_with_one_compiled_graph_and_stops_at_the_end(invariant_device
     def share_of_odd(tokens):
         return sum(each % 2 for each in tokens) / len(tokens)
 
-    model = build("llama", torch.float32, invariant_device, vocab_size=16, **SMALLER)
+    model = build("llama", torch.float32, "cpu", vocab_size=16, **SMALLER).to(invariant_device)
     trainer_class = runpy.run_path(str(EXAMPLE))["Trainer"]
     trainer = trainer_class(model, share_of_odd, 8, width=3, length=6, end=5)
     trainer.optimizer.param_groups[0]["lr"] = 0.02

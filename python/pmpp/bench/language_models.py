@@ -37,7 +37,7 @@ def _sizes(*sizes: int) -> dict[str, int]:
 
 
 LLAMA = Shape("Llama-3.2-1B", "llama", 16, True, _sizes(128256, 2048, 8192, 32, 8, 64))
-SMOLLM = Shape("SmolLM2-135M", "llama", 30, True, _sizes(49152, 576, 1536, 9, 3, 64))
+SMOLLM = Shape("10 layers of SmolLM2-135M", "llama", 10, True, _sizes(49152, 576, 1536, 9, 3, 64))
 QWEN = Shape("Qwen2.5-7B", "qwen2", 28, False, _sizes(152064, 3584, 18944, 28, 4, 128))
 QWEN3 = Shape("12 layers of Qwen3-8B", "qwen3", 12, False, _sizes(151936, 4096, 12288, 32, 8, 128))
 GPT_OSS = Shape(

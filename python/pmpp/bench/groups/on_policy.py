@@ -1,5 +1,6 @@
 """`pmpp.sample`, and a whole step of `examples/on_policy.py`."""
 
+import filecmp
 import runpy
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +18,17 @@ from pmpp.bench.machine import Machine, short_name
 from pmpp.bench.targets import Group, Speed
 from pmpp.core.geometry import ceil_div
 
-_EXAMPLE = Path(__file__).resolve().parents[4] / "examples" / "on_policy.py"
 #: The example's defaults, and about the lengths of its prompts.
 PROMPTS, GROUP, TOKENS = (35, 44, 37, 47), 8, 128
+
+
+def _find_example() -> Path | None:
+    """It is not installed. The current folder counts only if it is a checkout of this source."""
+    for root in *Path(__file__).resolve().parents[4:5], Path.cwd():
+        twin = root / "python/pmpp/bench/groups/on_policy.py"
+        if twin.is_file() and filecmp.cmp(twin, __file__):
+            return example if (example := root / "examples/on_policy.py").is_file() else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,12 @@ class StepCase(Case):
     compiled = True
 
     def why_skipped(self, machine: Machine) -> str | None:
-        if not _EXAMPLE.exists():
-            return "it needs pmpp's examples, so an editable install"
+        if _find_example() is None:
+            return "it needs pmpp's examples, so run it in a checkout"
         return super().why_skipped(machine) if machine.compiled else "it needs the compiler"
 
     def measure(self, machine: Machine, result: Measurement) -> None:
-        trainer_class = runpy.run_path(str(_EXAMPLE))["Trainer"]
+        trainer_class = runpy.run_path(str(_find_example()))["Trainer"]
         model = SMOLLM.build(machine, num_key_value_heads=ceil_div(machine.size(9), 3))
         prompts = [random_tokens(machine, model, 1, machine.size(n))[0].tolist() for n in PROMPTS]
         sizes = {"width": max(map(len, prompts)), "length": machine.size(TOKENS), "end": None}
