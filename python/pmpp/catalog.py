@@ -19,6 +19,7 @@ from pmpp.ops.recurrence import causal_convolution, linear_attention
 from pmpp.ops.reduce import op as reduce
 from pmpp.ops.routing import combine, spread
 from pmpp.ops.sample import op as sample
+from pmpp.ops.scatter import op as scatter
 from pmpp.ops.vadd import op as vadd
 from pmpp.registration import library
 
@@ -37,6 +38,7 @@ ALL = (
     spread.OP,
     combine.OP,
     reduce.OP,
+    scatter.OP,
     attention.OP,
     extents.OP,
     backward.OP,

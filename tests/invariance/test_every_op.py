@@ -64,7 +64,7 @@ def faults_of(info, where):
     ]
     trials = [opinfo.trial_of(info, each) for each in samples]
     if not UNCHECKED.search(info.name):
-        trials = [*opinfo.trials(info, samples)]
+        trials = [*opinfo.trials(info, samples, info.name)]
     for dtype in {torch.float32, torch.bfloat16} & set(info.supported_dtypes(where)):
         for trial in (each.to(where, dtype) for each in trials):
             if (found := opinfo.difference(trial)) and not is_warned_of(trial):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import assert_same_bits
 from support.compiler import device, run_and_get_code  # noqa: F401
+from support.invariance import DEVICE
 
 import pmpp
 
@@ -35,7 +36,7 @@ def test_gradients(device, is_compiled):  # noqa: F811
 
 SCATTERS = {
     "index_add": lambda x, at, y: x.index_add(1, at[0, :, 0], y, alpha=0.3),
-    "index_add_": lambda x, at, y: x.clone().index_add_(1, at[0, :, 0], y),
+    "whole rows": lambda x, at, y: x.repeat(1, 1, 4).index_add_(1, at[0, :, 0], y.repeat(1, 1, 4)),
     "scatter_add": lambda x, at, y: x.scatter_add(1, at, y),
     "a sum": lambda x, at, y: x.scatter_reduce(1, at, y, "sum", include_self=False),
     "a mean in place": lambda x, at, y: x.clone().scatter_reduce_(1, at, y, "mean"),
@@ -52,3 +53,14 @@ def test_repeated_indices_add_up_alike_in_any_batch(device, name):  # noqa: F811
         assert_same_bits(scatter(x[5:6], at[5:6].clone(), y[5:6]), found[5:6])
         assert_same_bits(torch.compile(scatter, fullgraph=True)(x, at, y), found)
     torch.testing.assert_close(found, scatter(x, at, y), rtol=1e-4, atol=1e-4)
+
+
+def test_terms_of_any_size_and_kind():
+    big, tiny, inf, nan = 3e38, 2.0**-149, torch.inf, torch.nan
+    terms = [[big, big, -big], [tiny, 2 * tiny, 0], [inf, 1, -big], [inf, -inf, 0], [nan, 0, 1]]
+    terms += [[-inf, -inf, 2], [0, 0, 0], [1, 2.0**-24, 2.0**-24], [-1, -2.5, 3.5]]
+    source = torch.tensor(terms, device=DEVICE)
+    x, index = torch.full_like(source[:, :1], -0.0).contiguous(), torch.zeros_like(source).long()
+    found = torch.ops.pmpp._scatter_sum(x, index, source, dim=1, backend="triton")
+    expected = [big, 3 * tiny, inf, nan, nan, -inf, -0.0, 1 + 2.0**-23, 0.0]
+    assert_same_bits(found[:, 0], torch.tensor(expected))

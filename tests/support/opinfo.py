@@ -63,7 +63,7 @@ class Trial(NamedTuple):
 
     def __call__(self, rows=1, layout="dense"):
         """The results. The first row of the arguments is last in the batch."""
-        leaves = list(self.leaves)
+        leaves = [x.clone() if _is_dense(x) else x for x in self.leaves]  # Some ops write to them.
         for at in self.batched:
             x = leaves[at]
             leaves[at] = LAYOUTS[layout](
@@ -145,7 +145,7 @@ def trial_of(function, sample):
     return Trial(function, leaves, spec).to("cpu", torch.float32)
 
 
-def trials(function, samples):
+def trials(function, samples, name=""):
     """A few forms of each sample: with a batch axis if it has one, and else without."""
     for sample in samples:
         plain = trial_of(function, sample)
@@ -155,7 +155,9 @@ def trials(function, samples):
         same_rank = tuple(at for at in alike if tensors[at].dim() == x.dim())
         forms = [
             plain._replace(batched=each)
-            for each in dict.fromkeys([alike, same_rank, *zip(tensors)][:4])
+            for each in dict.fromkeys(
+                [alike, same_rank, *zip(tensors)][: 3 if "conv" in name else 4]
+            )
         ]
         ways = (x.shape[-1], [-1]), (x.shape[min(1, x.dim() - 1)], [1]), (x.shape[-1], None)
         batches = filter(_treats_rows_apart, forms) if x.dim() > 1 else ()

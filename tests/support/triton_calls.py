@@ -70,6 +70,7 @@ CALLS = {
     "convolution with TMA": _call("_convolution", (2, 64, 8, 8), (16, 64, 3, 3)),
     "causal convolution": _call("_causal_convolution", (2, 32, 5), (32, 4), first=4),
     "sample": _call("sample", (3, 2100), _integers, _integers, temperature=0.75),
+    "scatter": _call("_scatter_sum", (9,), lambda random: (random(3) > 0).long(), (3,), dim=0),
     "batch norm": _call("_batch_norm", (2, 8, 4), (8,), lambda random: random(8).abs(), eps=0.25),
 }
 

@@ -22,6 +22,7 @@ _SHARES = {
     "_anchored_bmm": (0, 1),
     "_convolution": (0, 2),
     "_batch_norm": (0, 1),
+    "_scatter_sum": (0, 1),
     "_causal_convolution": (0, 1),
     "_linear_attention": (2, 0),
     "_attention": (3, 1),

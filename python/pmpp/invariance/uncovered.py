@@ -59,6 +59,11 @@ def _selection(*args: Any) -> Any:
     raise Uncovered("its threads race to name one of several equal values")
 
 
+@route(aten.nll_loss2d_forward.default)
+def _loss_of_images(x: torch.Tensor, target: Any, weight: Any, reduction: int, *_: Any) -> Any:
+    return _refuse(_ATOMICS, x) if reduction else NotImplemented
+
+
 @route(aten.put_.default)
 def _put(x: torch.Tensor, index: Any, source: Any, accumulate: bool = False) -> Any:
     return _refuse(_ATOMICS, x) if accumulate else NotImplemented

@@ -11,9 +11,10 @@ from trust.ops import (
     reduce,
     routing,
     sample,
+    scatter,
     vadd,
 )
 
 TRIALS = vadd.TRIALS | grayscale.TRIALS | matmul.TRIALS | grouped.TRIALS | reduce.TRIALS
 TRIALS |= padding_invariant_bmm.TRIALS | attention.TRIALS | routing.TRIALS | layers.TRIALS
-TRIALS |= attention_backward.TRIALS | sample.TRIALS
+TRIALS |= attention_backward.TRIALS | sample.TRIALS | scatter.TRIALS

@@ -1,0 +1,1 @@
+"""The private op behind `scatter_add` in the invariance mode."""
