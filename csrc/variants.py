@@ -313,10 +313,6 @@ FAMILIES = {
             f"recurrence_{name}_{m}x{n}": f"prepare<Shape<Rule::{rule}, {m}, {n}>>"
             for name, rule in (("add", "kAdd"), ("delta", "kDelta"), ("row_delta", "kRowDelta"))
             for m, n in ((16, 2), (16, 4), (32, 2))
-        }
-        | {
-            f"recurrence_x{n}_{z}": f"prepare<Shape<Rule::kDelta, 16, {n}, {z}>>"
-            for n, z in ((2, 1), (4, 1), (2, 2), (4, 2))
         },
         per_unit=3,
     ),
