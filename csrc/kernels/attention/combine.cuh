@@ -28,21 +28,32 @@ __global__ void __launch_bounds__(value_dim_for(INT_MAX), 1)
                          ? min(__float_as_int(partials[output.value_size + 2]), output.chunks)
                          : output.chunks;
 
-  SoftmaxState total;
-  float acc = 0.f;
-#pragma unroll 1
-  for (int first = 0; first < chunks; first += kWarp, partials += kWarp * floats) {
-    // Chunks past the last are empty, and change nothing.
-    const int count = chunks - first;
-    SoftmaxState own;
+  // Chunks past the last are empty, and change nothing.
+  SoftmaxState next_state;
+  float next_values[kWarp];
+  const auto load = [&](int count) {
+    next_state = {};
     if (lane < count) {
       const float2 state =
           *reinterpret_cast<const float2*>(partials + lane * floats + output.value_size);
-      own = {state.x, state.y};
+      next_state = {state.x, state.y};
     }
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i)
+      next_values[i] = i < count ? partials[i * floats + column] : 0.f;
+    partials += kWarp * floats;
+  };
+
+  SoftmaxState total;
+  float acc = 0.f;
+  load(chunks);
+#pragma unroll 1
+  for (int count = chunks; count > 0; count -= kWarp) {
+    const SoftmaxState own = next_state;
     float values[kWarp];
 #pragma unroll
-    for (int i = 0; i < kWarp; ++i) values[i] = i < count ? partials[i * floats + column] : 0.f;
+    for (int i = 0; i < kWarp; ++i) values[i] = next_values[i];
+    if (count > kWarp) load(count - kWarp);  // These arrive while this round is added.
     float row_max = fmaxf(total.row_max, own.row_max);
 #pragma unroll
     for (int step = 1; step < kWarp; step *= 2) {
