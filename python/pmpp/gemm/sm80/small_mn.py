@@ -28,9 +28,22 @@ def candidates(product: Product, card: Card) -> list[Tiling]:
     return [Tiling(max(min(wanted, max_splits(product)), 1))]
 
 
+def _side(product: Product, slice_k: int, card: Card) -> int:
+    """The side that covers the result, or a smaller one if a few long sums leave warps idle."""
+    whole = next((side for side in SIDES if side >= max(product.m, product.n)), SIDES[-1])
+    sums = product.batch_size * ceil_div(product.k, max(slice_k, 1))
+
+    def suits(side: int) -> bool:
+        warps = sums * ceil_div(product.m, side) * ceil_div(product.n, side)
+        is_long = min(slice_k, product.k) * side >= K_BLOCK * SIDES[-1]
+        return side == whole or (is_long and warps <= WARPS_PER_SM * card.num_sms)
+
+    return next(filter(suits, SIDES))
+
+
 def steps(product: Product, tiling: Tiling, card: Card, scratch: Scratch) -> list[Step]:
-    side = next((side for side in SIDES if side >= max(product.m, product.n)), SIDES[-1])
     slice_k = slice_length(product, tiling.splits)
+    side = _side(product, slice_k, card)
     # One sum takes several squares of the diagonal, which load consecutive k_blocks at once.
     k_blocks = ceil_div(min(slice_k, product.k), K_BLOCK)
     ways = max(ways for ways in SIDES if ways <= min(k_blocks, SIDES[-1] // side))
