@@ -145,9 +145,26 @@ def generate(machine: Machine, model: Any, batch: int) -> Work:
     return lambda: run().logits[0]
 
 
-def prefill(machine: Machine, model: Any, batch: int, length: int = 2048, kept: int = 1) -> Work:
+def prefill(machine: Machine, model: Any, batch: int, length: int = 2048) -> Work:
     tokens = random_tokens(machine, model, batch, machine.size(length))
-    return torch.no_grad()(lambda: model(tokens, logits_to_keep=kept).logits)
+    return torch.no_grad()(lambda: model(tokens, logits_to_keep=1).logits)
+
+
+def _prefill_of_experts(machine: Machine, model: Any, batch: int) -> Work:
+    """Is checked by the second layer's attention, which both kinds of mask and the experts reach.
+
+    With random weights, rounding sends so many tokens to other experts that plain torch's own
+    logits differ by a fifth between bf16 and fp32.
+    """
+    run, seen = prefill(machine, model, batch, 4096), []
+    attention = model.model.layers[1].self_attn
+    attention.register_forward_hook(lambda _, __, result: seen.append(result[0][:, -32:].clone()))
+
+    def work() -> torch.Tensor:
+        run()
+        return seen.pop()
+
+    return work
 
 
 def train(machine: Machine, model: Any, batch: int, lengths: tuple[int, ...] = (1024,)) -> Work:
@@ -206,16 +223,7 @@ GROUPS = [
     Group(
         "invariance-sinks",
         "Prefill of 4096 tokens in the mode, bf16, for a model whose default is eager attention",
-        [
-            ModeCase(
-                f"{GPT_OSS.name}, prefill",
-                GPT_OSS,
-                1,
-                partial(prefill, length=4096, kept=32),
-                0.99,
-                -1,
-            )
-        ],
+        [ModeCase(f"{GPT_OSS.name}, prefill", GPT_OSS, 1, _prefill_of_experts, 0.99, -1)],
         [Speed("minimum", 1.5, "eager"), Memory("99% of plain torch's peak")],
     ),
     Group(
