@@ -5,6 +5,7 @@ import torch
 from support import assert_same_bits
 from support.compiler import device, run_and_get_code  # noqa: F401
 from support.invariance import DEVICE
+from support.triton_compile import Case, compile_launches
 
 import pmpp
 
@@ -64,3 +65,9 @@ def test_terms_of_any_size_and_kind():
     found = torch.ops.pmpp._scatter_sum(x, index, source, dim=1, backend="triton")
     expected = [big, 3 * tiny, inf, nan, nan, -inf, -0.0, 1 + 2.0**-23, 0.0]
     assert_same_bits(found[:, 0], torch.tensor(expected))
+
+
+def test_the_kernels_compile_with_their_assertion():
+    x, index = torch.empty(4, 9, dtype=torch.bfloat16), torch.empty(4, 1).long().expand(4, 7)
+    kernels = compile_launches("_scatter_sum", [Case((x, index, x[:, :7]), {"dim": 0})], (80,))
+    assert [("__assertfail" in each.ptx) for each in kernels] == [False, True, True, False]
