@@ -142,6 +142,18 @@ def test_zeros_around_any_axis_leave_a_sum_in_the_mode_as_it_is(dims, monkeypatc
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", ELEMENTWISE)
+def test_short_rows_keep_their_bits_when_the_result_is_transposed(kind):
+    for shape, order in itertools.product(
+        [(45, 7, 2), (100, 9, 8)], itertools.permutations(range(3))
+    ):
+        x = torch.randn(shape, device="cuda").bfloat16()
+        stored = torch.empty_permuted(shape, order, dtype=x.dtype, device="cuda").copy_(x)
+        for dim in range(3):
+            assert same_bits(reduce(stored, kind, dim), reduce(x, kind, dim)), (shape, order, dim)
+
+
+@pytest.mark.gpu
 def test_no_route_copies_its_input():
     x = torch.randn(2, 1000, 1001, device="cuda").permute(2, 0, 1)
     calls = [torch.sum, torch.nansum, torch.mean, torch.var, torch.linalg.vector_norm]

@@ -10,7 +10,7 @@ namespace pmpp::reduce {
 namespace {
 
 // A tile has one run for each thread. Changing `kRun` changes results.
-constexpr int kRun = 16, kLog2Threads = 8, kThreads = 1 << kLog2Threads, kMaxLog2Tiles = 24;
+constexpr int kRun = 16, kLog2Threads = 8, kThreads = 1 << kLog2Threads, kMaxLog2Tiles = 20;
 
 // Rows that are cut into several spans, one for each CTA, take these launches in turn.
 enum class Phase { kOrigins, kTotals, kResults };
@@ -196,20 +196,35 @@ __global__ void __launch_bounds__(kThreads, 4) scan(const __grid_constant__ Scan
     carry = carries[scanner.row];
   }
 
+  // Where runs are whole vectors, each thread loads its own, and none is staged on its way in.
+  using Run = Vector<T, kRun>;
+  const bool is_direct = !__syncthreads_or(params.loads_across || params.x_stride != 1 ||
+                                           reinterpret_cast<uintptr_t>(x + origin) % alignof(Run));
+  float* const run = &staged(scanner, scanner.rank * kRun);
   unsigned number = 0;
   for (int64_t start = begin; start < end; start += width, ++number) {
     float values[kRun];
-    int64_t at = origin + start + loader.rank;
-    load_strided(x + at * params.x_stride, params.x_stride << log2_runs,
-                 count_within(params.length - at, log2_runs), values);
-    __syncthreads();
+    const int log2_step = is_direct ? 0 : log2_runs;
+    int64_t at = origin + start + (is_direct ? loader.rank * kRun : loader.rank);
+    const int count = count_within(params.length - at, log2_step);
+    if (is_direct && count == kRun) {
+      const auto words = *reinterpret_cast<const Vector<uint32_t, sizeof(Run) / 4>*>(x + at);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) staged(loader, loader.rank + i * runs) = values[i];
-    __syncthreads();
-    float* const run = &staged(scanner, scanner.rank * kRun);
+      for (int i = 0; i < kRun; ++i) values[i] = convert<float>(bit_cast<Run>(words)[i]);
+    } else {
+      load_strided(x + at * params.x_stride, params.x_stride << log2_step, count, values);
+    }
+    __syncthreads();  // Others may still be reading the last tile.
+    if (!is_direct) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) staged(loader, loader.rank + i * runs) = values[i];
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] = run[i];
+    }
     float sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = sum += run[i];
+    for (float& value : values) value = sum += value;
     const double before = tree.add(log2_runs, number, sum, carry);
     if (params.phase == Phase::kTotals) continue;
 

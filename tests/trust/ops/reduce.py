@@ -35,10 +35,12 @@ def _judge(case, result, x):
         scale = ORACLES[kind](x.double().abs(), dim)
     else:  # In these, the error in a centre or a logarithm does not shrink with the result.
         scale = exact.abs() + (kind in ("var", "std", "logsumexp", "log_softmax"))
-    if case.options["keepdim"] and kind not in ELEMENTWISE:
+    if case.options.get("keepdim") and kind not in ELEMENTWISE:
         ones = (*[slice(None)] * dim, *[None] * (last + 1 - dim))
         exact, scale = exact[ones], scale[ones]
-    Bounds(exact, 4e-6 * scale).check(result, torch.float32 if case.options["widen"] else x.dtype)
+    Bounds(exact, 4e-6 * scale).check(
+        result, torch.float32 if case.options.get("widen") else x.dtype
+    )
 
 
 def _promises(case, memory, result, device):

@@ -19,16 +19,16 @@ MAX_THREAD_ROWS = 4
 
 #: The smallest CTA. Smaller ones would spread few rows over more SMs, but take longer to launch.
 _MIN_THREADS = 128
-#: Leaves per thread when the card is full anyway. More leaves need fewer exchanges among threads,
-#: while fewer keep a row in L1 for its second pass.
-_LOG2_LEAVES = {"one pass": 2, "two passes": 1}
+#: Leaves per thread when the card is full anyway, for one pass and for several. More leaves need
+#: fewer exchanges among threads, while fewer keep a row in L1 for its next pass.
+_LOG2_LEAVES = {"scalar": (2, 0), "along": (2, 1), "across": (3, 1), "spread": (2, 1)}
 #: With this many threads per SM, the card counts as full.
-_THREADS_PER_SM = 1024
+_THREADS_PER_SM = 256
 #: The longest rows of which a thread takes several at once: if rows lie side by side, and if not.
 #: In the second case one row would have too few threads for coalesced accesses.
 _MAX_SPREAD_LENGTHS = 16, 128
 #: The bytes that a CTA reads in one piece from rows that lie side by side: if it can, and at least.
-_LINE_BYTES, _LEAST_BYTES = 128, 16
+_LINE_BYTES, _LEAST_BYTES = 128, 64
 
 
 def step(stage: Stage, kind: Kind, buffers: Sequence[Buffer], card: Card, more: Settings) -> Step:
@@ -131,6 +131,15 @@ def _with_several_rows(stage: Stage, access: str) -> tuple[Stage, Strided, int]:
         at = 0 if access == "across" else transposed[0]
         row_step = rows[at]._replace(number=1)
         rows[at], end = row_step.every(several), row_step.size
+    elif (
+        stage.axes[-1].out == 1
+        and rows[0].out > min(axis.out for axis in rows)
+        and rows[0].size >= 32
+    ):
+        # A warp takes a patch of the fastest rows of `x` and of the result, and so coalesces both.
+        first, *rest = rows[0]._replace(number=1), *sorted(rows[1:], key=lambda axis: axis.out)
+        rows = [first._replace(size=4), *rest, first.every(4 * several)]
+        row_step, end = first.every(4), first.size
     else:  # The longest axis is cut in quarters, so that neighbouring threads stay neighbours.
         at = max(range(len(rows)), key=lambda at: rows[at].size)
         end, quarter = rows[at].size, ceil_div(rows[at].size, several)
@@ -154,7 +163,7 @@ def _lanes(stage: Stage, access: str, levels: int, has_passes: bool, card: Card)
     if access == "across" or (log2_stride >= 3 and side_by_side(stage) > 1):
         to_coalesce = 0
     to_fill = ceil_log2(ceil_div(_THREADS_PER_SM * card.num_sms, rows))
-    to_share = levels - _LOG2_LEAVES["two passes" if has_passes else "one pass"]
+    to_share = levels - _LOG2_LEAVES[access][has_passes]
     wanted = max(to_share, to_fill, to_coalesce - log2_stride)
     log2_lanes = min(wanted, levels, _MAX_LOG2_THREADS - log2_stride)
     return log2_lanes, log2_stride
