@@ -116,7 +116,7 @@ def groups(seed: int = SEED) -> list[Group]:
                 *(_cold(side, side, side) for side in (128, 256, 512, 1024, 2048)),
                 *(_cold(1024, 1536, 1024), _cold(2048, 3072, 2048), _cold(4096, 5120, 4096)),
             ],
-            mean_and_floor(1.0, 0.95),
+            mean_and_floor(1.0, 0.97),
         ),
         Group(
             "matmul-odd",
