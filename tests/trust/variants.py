@@ -276,7 +276,7 @@ def _odd_matmul(card):
         itertools.product(
             GEMV_HEIGHTS,
             ["ntn", "nnn", "ttn", "ooo"],
-            [(5, 20, 1100), (3, 21, 1101), (36, 11, 1100), (37, 1, 1101)],
+            [(5, 20, 4172), (3, 21, 4173), (36, 11, 4172), (37, 1, 4173)],
         ),
         itertools.cycle([(1, True), (2, False), (4, True), (1, False), (4, False)]),
     ):
@@ -284,14 +284,14 @@ def _odd_matmul(card):
         tiling = gemv_fp32.Tiling(height, height // 2, workers, reduces)
         yield _matmul("cuda", "bf16x3", "gemv", scene, sizes, card, tiling)
     chunked = Scene("ntn", "bias relu", lambda *given: given)
-    for chunks in 33, 1025, 8193:
+    for chunks in 33, 1025, 4097:
         yield _matmul(
-            "cuda", "float16", "chunks", chunked, (1, 2, 512 * chunks), card, small_mn.Tiling()
+            "cuda", "float16", "chunks", chunked, (1, 2, 2048 * chunks), card, small_mn.Tiling()
         )
     if card.arch == 90:
-        wide = [("ptn", (70, 11, 1100)), ("top", (72, 35, 1100))]
-        wide += [("otn", (5, 130, 1100)), ("nnn", (37, 132, 1100)), ("tnn", (3, 132, 1101))]
-        wide.append(("non", (19, 131, 1100)))
+        wide = [("ptn", (70, 11, 4172)), ("top", (72, 35, 4172))]
+        wide += [("otn", (5, 130, 4172)), ("nnn", (37, 132, 4172)), ("tnn", (3, 132, 4173))]
+        wide.append(("non", (19, 131, 4172)))
         for index, (tiling, (layouts, sizes)) in enumerate(
             itertools.product(skinny_fp32.TILINGS, wide)
         ):
@@ -303,13 +303,14 @@ def _odd_matmul(card):
             ("nnn", (301, 264, 72), swap_ab.Tiling(152, atoms=2, consumers=2, ping_pong=True)),
             ("tnn", (320, 192, 200), swap_ab.Tiling(128, atoms=2, consumers=2)),
             ("tnn", (320, 192, 256), swap_ab.Tiling(192, k_blocks=2)),
+            ("ntn", (100, 72, 4104), swap_ab.Tiling(104, reduces_in_cta=True)),
         ]:
             scene = Scene(layouts, "bias", lambda *given: given, batch=(2,))
             yield _matmul("cuda", "bfloat16", "stored by TMA", scene, sizes, few, tiling)
         for epilogue, sizes, tiling in [
             ("residual", (45, 104, 136), swap_ab.Tiling(24, atom_rows=40)),
             ("bias _silu residual in_place", (75, 200, 72), swap_ab.Tiling(40, consumers=2)),
-            ("residual in_place", (9, 24, 1032), swap_ab.Tiling(16)),
+            ("residual in_place", (9, 24, 2056), swap_ab.Tiling(16)),
         ]:
             scene = Scene("ntn", epilogue, lambda *given: given, batch=(2,))
             yield _matmul("cuda", "bfloat16", "residual", scene, sizes, few, tiling)
@@ -319,9 +320,9 @@ def _odd_matmul(card):
             yield _matmul("cuda", form, "stepwise", scene, (75, 320, 72), few, tiling)
         kept, shifted = chunked._replace(epilogue="relu keep"), chunked._replace(layouts="onn")
         few = replace(card, num_sms=SHIFTED[0].cluster_size)
-        yield _matmul("cuda", "bfloat16", "kept chunks", kept, (9, 21, 1032), few, None)
+        yield _matmul("cuda", "bfloat16", "kept chunks", kept, (9, 21, 2056), few, None)
         yield _matmul(
-            "cuda", "float16", "shifted chunks", shifted, (248, 24, 1032), few, SHIFTED[0]
+            "cuda", "float16", "shifted chunks", shifted, (248, 24, 2056), few, SHIFTED[0]
         )
 
 
@@ -363,7 +364,7 @@ def _triton_matmul(card):
         ("bfloat16", "few rows", (5, 72, 520)),
         ("float16", "fp32 result", (72, 72, 136)),
         ("float16", "no K", (19, 21, 0)),
-        ("float16", "plain", (9, 8, 33 * 512 + 8)),
+        ("float16", "plain", (9, 8, 33 * 2048 + 8)),
     ):
         scene = SCENES[name]._replace(sizes=lambda *tile: tile)
         yield _matmul("triton", form, name, scene, sizes, card, None)

@@ -87,15 +87,16 @@ def prepare(problem: Any, card: Card) -> Callable[..., None]:
         # Triton keeps an assertion only when debugging.
         "debug": True,
         "sanitize_overflow": False,
+        "enable_fp_fusion": False,
     }
     over_terms = scatter_kernel[(ceil_div(terms, BLOCK.value),)]
     over_result = scatter_result_kernel[(ceil_div(elements, BLOCK.value),)]
 
     def launch(out: torch.Tensor, x: torch.Tensor, *scattered: torch.Tensor, dim: int) -> None:
         words = out.new_empty(elements, dtype=torch.int64)
-        over_result(words, None, None, elements)
+        over_result(words, None, None, elements, enable_fp_fusion=False)
         for adds in (False, True) if terms else ():
             over_terms(words, *scattered, ADDS=adds, **options)
-        over_result(words, out, x, elements)
+        over_result(words, out, x, elements, enable_fp_fusion=False)
 
     return launch

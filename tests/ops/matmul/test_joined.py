@@ -48,7 +48,7 @@ def test_few_rows_take_one_launch(m, k, widths):
 def test_chunks_of_k_and_other_layouts_take_launches_of_their_own():
     along_n = tensors(8, 512, (512, 512), HALF, "meta")
     along_n[2] = along_n[2].contiguous()
-    chunked, odd = (tensors(8, k, (512, n), HALF, "meta") for k, n in ((2048, 128), (512, 100)))
+    chunked, odd = (tensors(8, k, (512, n), HALF, "meta") for k, n in ((4096, 128), (512, 100)))
     for found in map(kernels, (along_n, chunked, odd)):
         assert len(found) >= 2 and not any("joined" in name for name in found)
 

@@ -28,42 +28,39 @@ def tree(parts):
 
 
 @pytest.mark.parametrize(
-    ("n", "terms"),
+    ("n", "terms", "in_fp32"),
     [
-        (1, 512),
-        (32, 512),
-        (33, 1024),
-        (128, 1024),
-        (384, 2048),
-        (385, 4096),
-        (768, 4096),
-        (769, 131072),
+        (1, 2048, 2048),
+        (384, 2048, 2048),
+        (385, 4096, 2048),
+        (768, 4096, 2048),
+        (769, 131072, 65536),
     ],
 )
-def test_a_chunk_depends_on_n_and_the_dtype(n, terms):
+def test_a_chunk_depends_on_n_and_the_dtype(n, terms, in_fp32):
     for m, k in (1, 7), (5000, 1 << 20):
         assert problem_of(meta(m, k), meta(k, n)).chunk == terms
-        assert problem_of(meta(m, k, dtype=FLOAT), meta(k, n, dtype=FLOAT)).chunk == terms // 2
+        assert problem_of(meta(m, k, dtype=FLOAT), meta(k, n, dtype=FLOAT)).chunk == in_fp32
 
 
-@pytest.mark.parametrize("chunks", [3, 70])
+@pytest.mark.parametrize("chunks", [3, 35])
 @pytest.mark.parametrize("m", [2, 40])
 def test_chunks_are_added_as_a_tree(target, m, chunks):
     """One term in each chunk, so that only the order of the chunks can round."""
     if target.backend == "torch":
         pytest.skip("the order of the sum is torch's")
-    k = 512 * chunks - 5
+    k = 2048 * chunks - 5
     terms = normal(m, chunks, dtype=FLOAT, device=target.device)
     terms = (terms * 2.0 ** torch.randint_like(terms, -12, 12)).to(HALF)
     a = terms.new_zeros(m, k)
-    a[:, 7::512] = terms
+    a[:, 7::2048] = terms
     result = pmpp.matmul(a, a.new_ones(k, 1), out_dtype=FLOAT, backend=target.backend)
     assert_same_bits(result[:, 0], tree(terms.float().unbind(1)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 1, 9000 * 512), (5, 3, 40000), (20000, 24, 17000), (300, 520, 9001)]
+    ("m", "n", "k"), [(1, 1, 5000 * 2048), (5, 3, 40000), (20000, 24, 17000), (300, 520, 9001)]
 )
 def test_back_ends_add_the_same_chunks_at_any_m(m, n, k):
     a, b = normal(m, k, dtype=BFLOAT, device="cuda"), normal(k, n, dtype=BFLOAT, device="cuda")

@@ -16,7 +16,7 @@ from trust.trial import Bounds, Trial
 
 #: The most groups, M, N and K.
 _SMALL = (6, 200, 140, 200)
-_LONG = (3, 90, 32, 3000), (3, 90, 80, 3000)
+_LONG = (3, 40, 32, 5000), (3, 40, 80, 5000)
 _ON_GPU = (_SMALL, _SMALL, (9, 900, 400, 400), (600, 700, 40, 70), *_LONG)
 
 
