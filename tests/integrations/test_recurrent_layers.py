@@ -1,5 +1,6 @@
 """Models with recurrent layers, in the mode. Warnings are errors: all must be covered."""
 
+import re
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from support import assert_same_bits
 from support.compiler import device  # noqa: F401
 from support.invariance import DEVICE, invariant_device  # noqa: F401
-from support.tiny_models import RECURRENT, build, in_steps, new_cache, padded, sequences
+from support.tiny_models import RECURRENT, build, in_steps, new_cache, padded, sequences, with_holes
 
 import pmpp
 
@@ -52,6 +53,17 @@ def test_logits_and_gradients_are_those_of_the_library(device, name):  # noqa: F
         assert (ours - theirs).norm() <= 5e-3 * theirs.norm() + 1e-7
 
 
+@torch.no_grad()
+def test_padding_among_tokens_does_not_start_a_sequence(device):  # noqa: F811
+    """Zamba2 passes the mask to its layers by position."""
+    model = build("zamba2", torch.float32, device)
+    batch, _ = with_holes(sequences(2, 6, device), 4)
+    is_token = batch["attention_mask"].bool()
+    expected = model(**batch).logits[is_token]
+    with pmpp.batch_invariant():
+        torch.testing.assert_close(model(**batch).logits[is_token], expected, rtol=0, atol=0.02)
+
+
 @pytest.mark.parametrize("key", ["seq_idx", "cu_seqlens"])
 def test_the_librarys_own_marks_of_packing_are_followed(invariant_device, key):  # noqa: F811
     from transformers.models.qwen3_5 import modeling_qwen3_5 as module
@@ -73,10 +85,11 @@ def test_a_layer_that_is_not_covered_is_named(invariant_device, name, layer):  #
     config = transformers.AutoConfig.for_model(
         name, hidden_size=16, num_hidden_layers=2, vocab_size=9
     )
-    with pmpp.batch_invariant(), pytest.warns(RuntimeWarning, match=f"recurrent layer.*{layer}"):
+    with pmpp.batch_invariant(), pytest.warns(RuntimeWarning) as caught:
         # Unless another test has, this imports the model's module inside the block.
         model = transformers.AutoModel.from_config(config).to(invariant_device)
         model(torch.tensor([[1, 2, 3]], device=invariant_device))
+    assert any(re.search(f"recurrent layer.*{layer}", str(each.message)) for each in caught)
 
 
 @pytest.mark.slow

@@ -81,6 +81,10 @@ RECURRENT = {
         **{"mamba_n_heads": 32, "mamba_expand": 1, "mamba_d_state": 16},
         **{"num_local_experts": 0, "shared_intermediate_size": 256},
     },
+    "zamba2": {
+        **{name: value for name, value in _DECODER.items() if name != "head_dim"},
+        **{"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 32, "mamba_d_state": 16},
+    },
     "falcon_h1": {
         **_DECODER,
         **{"mamba_d_ssm": 256, "mamba_n_heads": 32, "mamba_d_head": 8, "mamba_d_state": 16},

@@ -119,19 +119,19 @@ def _warning_call(kind: Any) -> Callable[..., Any]:
 @functools.cache
 def _informed_call(kind: Any) -> Callable[..., Any]:
     """Passes on two things that the library keeps from the functions."""
-    call, is_model = kind.__call__, kind.__name__.endswith("Model")
+    call, names = kind.__call__, list(inspect.signature(kind.forward).parameters)[1:]
 
     def inform_and_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_in_mode():
             # Positions show where packed sequences start, unless there is a mask for padding.
-            positions = kwargs.get("position_ids")
-            mask = kwargs.get("mamba_attention_mask", kwargs.get("attention_mask"))
-            # A model's mask may show padding in any form, and it may come by position.
-            is_padded = getattr(mask, "ndim", 0) == 2
-            if is_model:
-                is_padded = mask is not None or len(args) > 1
-            if positions is not None and positions.dim() == 2 and not is_padded:
-                kwargs[POSITIONS] = positions
+            # The outermost module decides, since layers get that mask under many names.
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
+            positions, mask = given.get("position_ids"), given.get("attention_mask")
+            if positions is not None and POSITIONS not in kwargs:
+                if isinstance(mask, dict) or getattr(mask, "ndim", 0) == 2:
+                    kwargs[POSITIONS] = None
+                elif positions.dim() == 2:
+                    kwargs[POSITIONS] = positions
             # Mamba-2 limits its time step in prefill, and so decode must too.
             if "time_step_limit" in vars(layer):
                 kwargs[STEP_LIMITS] = layer.time_step_limit
