@@ -87,7 +87,7 @@ def test_a_fault_of_the_mode_is_found(monkeypatch, fault, check, detail):
     monkeypatch.setattr(kind, "forward", forward)
     result = checks.check("encoder", "bert")
     assert endings(result)[check] == checks.FAILS and result["checks"][check][1].startswith(detail)
-    assert table.is_unexpected(result)
+    assert table.is_unexpected({"name": "bert", **result})
 
 
 def _die_on_bert(model, folder):

@@ -23,7 +23,8 @@ _LAYER_COUNT = (
 #: A field that holds a positive integer takes the value of the first pattern that it matches.
 _SIZES = {
     _LAYER_COUNT: LAYERS,
-    r"(decoder_)?vocab_size(_per_layer_input)?|.*_group_vocab|ngram_vocab_size_base": VOCABULARY,
+    r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?": VOCABULARY,
+    r".*_group_vocab|ngram_vocab_size_base": VOCABULARY,
     r"(out_|backbone_)?hidden_size(_global)?|d_model|n_embd|(emb_|hidden_)?dim": WIDTH,
     r"embedding_(dim|size)|word_embed_proj_dim|lru_width|mamba_d_ssm|ple_embed_dim": WIDTH,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_?ff|dim_ff|[dn]_inner|mlp_dim": WIDTH,
@@ -57,10 +58,12 @@ _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [10, 10, 
 _EXCEPTIONS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "esm": {"position_embedding_type": "rotary", "mask_token_id": 3},
     "gpt_neo": {"attention_types": [[["global", "local"], LAYERS // 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * (LAYERS // 2)},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "index_num_heads": 2},
     "lfm2": {"layer_types": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
     "longcat_flash": {"head_dim": HEAD // 2, "num_layers": LAYERS // 2},

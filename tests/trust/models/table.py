@@ -14,6 +14,12 @@ _COLUMNS = {
     FAILS: "Fail",
     SKIPPED: "Not run",
 }
+#: Causes that neither a warning nor an error names.
+_KNOWN = {
+    "codegen": "its cache rounds the keys, which it otherwise keeps in fp32",
+    "gemma4_assistant": "it needs the states of another model",
+    "gemma4_unified_assistant": "it needs the states of another model",
+}
 _METHOD = """\
 # Table of models
 
@@ -38,9 +44,9 @@ def verdict(result):
 
 
 def is_unexpected(result):
-    """A warning of the mode excuses other bits, and nothing else."""
-    failed = _with(result, FAILS).values()
-    return any(not (result["warnings"] and each.startswith("from ")) for each in failed)
+    """A warning of the mode or a known cause excuses other bits, and nothing else."""
+    is_excused = result["warnings"] or result["name"] in _KNOWN
+    return any(not (is_excused and x.startswith("from ")) for x in _with(result, FAILS).values())
 
 
 def line(result):
@@ -73,8 +79,8 @@ def _why_it_fails(result):
     detail = re.sub(
         r"^from (the input of )?\S+ \((\w+)\).*", r"\1`\2`", next(iter(failed.values()))
     )
-    if result["warnings"] and not is_unexpected(result):
-        detail = "the mode warns that " + _shortened(result["warnings"][0])
+    if not is_unexpected(result):
+        detail = _KNOWN.get(result["name"]) or f"warns that {_shortened(result['warnings'][0])}"
     elif detail.endswith("`"):
         detail = f"bits differ from {detail} on, with no warning"
     return f"{', '.join(failed).capitalize()}: {detail}"
@@ -83,7 +89,7 @@ def _why_it_fails(result):
 def _why_skipped(result):
     skipped = _with(result, SKIPPED)
     if verdict(result) == SKIPPED:
-        return f"All: {next(iter(skipped.values()))}"
+        return f"All: {_KNOWN.get(result['name']) or next(iter(skipped.values()))}"
     return ", ".join(skipped).capitalize()
 
 
