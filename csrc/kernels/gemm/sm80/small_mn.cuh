@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 8) kernel(const __grid_constant__ Pa
   mainloop<Format, kSteps>(acc, params, position, a, b, slice.length - lead);
   if (!has_result) return;
 #pragma unroll 1
-  for (int i = 0; i < 2; ++i) {
+  for (int i = 0; i < min(position.side, 2); ++i) {
     const Coord coord{row, column + position.pair + i, inner, outer};
     float value[] = {i ? acc[1] : acc[0]};
     if (epilogue.contains(coord)) epilogue.finish_run<Format>(value, coord);
