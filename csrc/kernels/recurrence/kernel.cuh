@@ -5,6 +5,8 @@
 // and normalize the next few tokens into shared memory while the consumer warps walk the last few.
 #pragma once
 
+#include <algorithm>
+#include <climits>
 #include <iterator>
 
 #include "../driver.h"
@@ -43,44 +45,39 @@ __global__ void __launch_bounds__(2 * kConsumers, S::kRows > 16 ? 1 : 2)
   }
 }
 
+// For one token, whose lanes load it themselves. Its time is mostly that of its instructions, so it
+// takes only a square, dense state, and tells the compiler what that implies.
 template <typename S, typename T>
-__device__ void decode_token(const Params& p, const Place& at, Consumer<S>& lane) {
-  Token<S, T, 4> token;
-  token.load(p, at, 0, lane.part * 4);
-  const T* const v = p.v.at<T>(at.batch, 0, at.head);
-  typename Consumer<S>::Row value;
-#pragma unroll
-  for (int c = 0; c < S::kColumns; ++c) {
-    value[c] = convert<float>(v[min(at.first_column + lane.column + c, p.columns - 1)]);
-  }
-  typename Consumer<S>::Key key{token.key(p), {}, token.decay()};
-  if constexpr (S::kPerRow) key.decays = token.row_decays();
-  lane.absorb(key, lane.update_of(key, value, token.beta(p)));
-  const float out = lane.add_parts(lane.read(token.query(p)));
-  if (const int column = at.first_column + lane.own_column();
-      lane.is_writer() && column < p.columns) {
-    if (p.fp32_out) p.out.at<float>(at.batch, 0, at.head)[column] = out;
-    if (!p.fp32_out) p.out.at<T>(at.batch, 0, at.head)[column] = convert<T>(out);
-  }
-}
-
-// For one token, whose lanes load it themselves, and so wait for no other warp.
-template <typename S>
 __global__ void __launch_bounds__(kConsumers, S::kRows > 16 || S::kPerRow ? 2 : 4)
-    decode(const __grid_constant__ Params p) {
-  const Place place = place_of<S>(p);
+    decode(const __grid_constant__ Params given) {
+  Params p = given;
+  p.is_aligned = true, p.rows = S::kKey, p.columns = INT_MAX;
+  for (Tensor* each : {&p.state, &p.final_state}) each->strides[2] = S::kKey, each->strides[3] = 1;
+  const Place at = place_of<S>(p);
   Consumer<S> lane;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  if (p.state.data) lane.template move_state<false>(p, p.state, p.state_vectors, place);
-  if (p.dtype == Dtype::kBFloat16) {
-    decode_token<S, __nv_bfloat16>(p, place, lane);
-  } else if (p.dtype == Dtype::kFloat16) {
-    decode_token<S, __half>(p, place, lane);
-  } else {
-    decode_token<S, float>(p, place, lane);
-  }
-  lane.template move_state<true>(p, p.final_state, p.final_vectors, place);
+
+  Token<S, T, 4> token;
+  token.load(p, at, 0, lane.part * 4);
+  const auto v = *reinterpret_cast<const Vector<T, S::kColumns>*>(p.v.at<T>(at.batch, 0, at.head) +
+                                                                  at.first_column + lane.column);
+  lane.template move_state<false>(p, p.state, Vectors::kColumns, at);
+  __syncwarp();  // No load is put off until the arithmetic needs it.
+
+  typename Consumer<S>::Row value;
+#pragma unroll
+  for (int c = 0; c < S::kColumns; ++c) value[c] = convert<float>(v[c]);
+  typename Consumer<S>::Key key{token.key(p), {}, token.decay()};
+  if constexpr (S::kPerRow) key.decays = token.row_decays();
+  const auto query = token.query(p);
+  lane.absorb(key, lane.update_of(key, value, token.beta(p)));
+  lane.template move_state<true>(p, p.final_state, Vectors::kColumns, at);
+  const float out = lane.add_parts(lane.read(query));
+  if (!lane.is_writer()) return;
+  const int column = at.first_column + lane.own_column();
+  if (p.fp32_out) p.out.at<float>(at.batch, 0, at.head)[column] = out;
+  if (!p.fp32_out) p.out.at<T>(at.batch, 0, at.head)[column] = convert<T>(out);
 }
 
 // The buffers are the tensors of `Params`, in order.
@@ -108,10 +105,15 @@ Step prepare(const Settings& settings) {
   planned.is_aligned = settings.integer("is_aligned");
   planned.normalize = settings.integer("normalize");
   const int64_t ctas = settings.integer("batch") * planned.heads.divisor * planned.slices.divisor;
-  const Launcher launch = planned.tokens == 1
-                              ? Launcher(decode<S>, ctas, kConsumers)
-                              : Launcher(recur<S>, ctas, kConsumers + S::kTokens * kParts,
-                                         2 * sizeof(typename S::Stage));
+  const auto decoder =
+      planned.dtype == Dtype::kBFloat16 ? decode<S, __nv_bfloat16> : decode<S, __half>;
+  // With no idle producers, an SM holds more states in flight.
+  const int producers = (std::min(planned.tokens, S::kTokens) * kParts + 31) / 32 * 32;
+  const int stages = planned.tokens > S::kTokens ? 2 : 1;
+  const Launcher launch =
+      settings.integer("decodes")
+          ? Launcher(decoder, ctas, kConsumers)
+          : Launcher(recur<S>, ctas, kConsumers + producers, stages * sizeof(typename S::Stage));
   return [=](const Call& call) {
     Params params = planned;
     for (size_t i = 0; i < std::size(kTensors); ++i) (params.*kTensors[i]).data = call.buffers[i];

@@ -72,6 +72,19 @@ def test_a_sequence_has_its_bits_in_any_batch_in_pieces_and_packed(rule, sizes):
     assert_same_bits(packed_final, final[2:3])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("batch", "side"), [(1, 128), (40, 128), (2, 256)])
+@pytest.mark.parametrize("rule", RULES)
+def test_decoding_a_square_state_has_the_bits_of_prefill(rule, batch, side, dtype):
+    (*tokens, state), options = operands(rule, batch, 3, 4, side, side, dtype, DEVICE)
+    out, final = recur(*tokens, state, **options)
+    for at in range(3):
+        part, state = recur(*(each[:, at : at + 1] for each in tokens), state, **options)
+        assert_same_bits(part, out[:, at : at + 1])
+    assert_same_bits(state, final)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_the_causal_convolution_keeps_sequences_apart(backend, dtype):

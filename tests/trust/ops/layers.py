@@ -101,6 +101,8 @@ def _draw_recurrence(draws):
     key_heads, rows, columns = draws.randint(1, 2), max(draws.size(256), 1), max(draws.size(90), 1)
     heads, transposed = key_heads * draws.randint(1, 2), draws.chance(0.4)
     rows = min(rows, 256)
+    if draws.plain and draws.chance(0.3):  # As in decode, which has a kernel of its own.
+        tokens, rows, columns = 1, 128, 128
 
     def dense(count, width, dtype):
         layout = draws.layout([batch, tokens, count, width], dtype, [3, 2, 1, 0])

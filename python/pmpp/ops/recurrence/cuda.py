@@ -97,6 +97,15 @@ def plan(problem: RecurrenceProblem, card: Card) -> Plan:
     # Four columns share more of a lane's loads, and two give twice as many CTAs.
     ctas = problem.batch * problem.heads * ceil_div(problem.columns, 2 * _LANE_GROUPS)
     columns = 4 if rows == 16 and ctas > card.num_sms and problem.columns > 2 * _LANE_GROUPS else 2
+    is_square = problem.rows == problem.columns == rows * _PARTS
+    is_dense = problem.state_vectors == problem.final_vectors == Vectors.COLUMNS and all(
+        problem.strides[4 * _BUFFERS.index(name) + 2] == problem.columns
+        for name in ("state", "second")
+    )
+    is_16bit = DTYPES[problem.dtype] != torch.float32
     settings = problem._asdict()
+    settings["decodes"] = (
+        problem.tokens == 1 and is_square and is_dense and is_16bit and problem.is_aligned
+    )
     name = f"recurrence_{settings.pop('rule')}_{rows}x{columns}"
     return Plan([Step(name, [*map(Buffer, _BUFFERS)], settings)])
