@@ -28,13 +28,19 @@ struct RowsParams {
 
 // The consecutive pixels that fill one aligned vector of `out`. A row's first and last fragment may
 // reach past its ends. They load like any other, and store only the pixels from `begin_` to `end_`.
-template <typename In, typename Out, int kPlanes, int kStep>
+// A dense image is one aligned row of whole fragments. A small one is bound by the instructions
+// before its first load, of which it then needs few.
+template <typename In, typename Out, int kPlanes, int kStep, bool kDense>
 class Fragment {
  public:
   using Params = RowsParams<In, Out>;
 
   __device__ __forceinline__ void locate(const Params& p, uint32_t index) {
     const bool exists = index < p.num_fragments;
+    if constexpr (kDense) {
+      begin_ = 0, end_ = exists ? kPixels : 0, target_ = p.out + int64_t{index} * kPixels;
+      return planes_[0].locate(p.image + int64_t{index} * kPixels * kStep);
+    }
     const uint32_t fragment = p.fragments_per_row.take(index), line = p.lines.take(index),
                    frame = index;
     Out* out_row = p.out + line * p.out_strides[0] + frame * p.out_strides[1];
@@ -106,17 +112,17 @@ class Fragment {
     }
   }
 
-  VectorLoader<kPixels * sizeof(In) / 4, kStep> planes_[kPlanes];
+  VectorLoader<kPixels * sizeof(In) / 4, kStep, kDense> planes_[kPlanes];
   Out* target_;
   int begin_, end_;
 };
 
-template <typename In, typename Out, int kPlanes, int kStep, int kFragments>
+template <typename In, typename Out, int kPlanes, int kStep, int kFragments, bool kDense = false>
 __global__ void __launch_bounds__(kMaxRowThreads) rows_kernel(const RowsParams<In, Out> p) {
   ptx::pdl_launch_dependents();
   const Bounds bounds{reinterpret_cast<const uint8_t*>(p.image),
                       reinterpret_cast<const uint8_t*>(p.image + p.span)};
-  Fragment<In, Out, kPlanes, kStep> fragments[kFragments];
+  Fragment<In, Out, kPlanes, kStep, kDense> fragments[kFragments];
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) {
     fragments[i].locate(p, (blockIdx.x * kFragments + i) * blockDim.x + threadIdx.x);
@@ -129,7 +135,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) rows_kernel(const RowsParams<I
 }
 
 template <typename In, typename Out>
-auto rows_kernel_for(int64_t planes, int64_t step) {
+auto rows_kernel_for(int64_t planes, int64_t step, bool is_dense) {
+  if (is_dense) return rows_kernel<In, Out, 1, 3, 1, true>;
   if (planes == 3) return rows_kernel<In, Out, 3, 1, 1>;
   if (step == 3) return rows_kernel<In, Out, 1, 3, 1>;
   if (step == 4) return rows_kernel<In, Out, 1, 4, 1>;
@@ -149,8 +156,8 @@ Step prepare_rows(const Settings& settings) {
   params.lines = Divider(settings.integer("lines"));
   params.num_fragments = settings.integer("num_fragments");
 
-  const auto kernel =
-      rows_kernel_for<In, Out>(settings.integer("planes"), settings.integer("step"));
+  const auto kernel = rows_kernel_for<In, Out>(settings.integer("planes"), settings.integer("step"),
+                                               settings.integer("is_dense"));
   const Launcher launch(kernel, settings.integer("blocks"), settings.integer("threads"));
   return [=](const Call& call) {
     auto bound = params;

@@ -26,16 +26,17 @@ __device__ __noinline__ Vector<uint32_t, kWords> load_clipped(const uint8_t* add
 
 // `kVectors` vectors of `kWords` 32-bit words. A misaligned address takes one more load, and the
 // words are then shifted into place in registers.
-template <int kWords, int kVectors>
+// With `kAligned`, the caller knows that they are aligned and inside the image.
+template <int kWords, int kVectors, bool kAligned>
 class VectorLoader {
  public:
   __device__ __forceinline__ void locate(const void* start) {
-    shift_ = reinterpret_cast<uintptr_t>(start) % kBytes;
+    shift_ = kAligned ? 0 : reinterpret_cast<uintptr_t>(start) % kBytes;
     first_ = static_cast<const uint8_t*>(start) - shift_;
   }
 
   __device__ __forceinline__ void load(Bounds bounds) {
-    if (__builtin_expect(inside(bounds), true)) {
+    if (kAligned || __builtin_expect(inside(bounds), true)) {
       const auto* vectors = reinterpret_cast<const Words*>(first_);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) put(v, vectors[v]);

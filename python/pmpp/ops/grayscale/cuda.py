@@ -63,8 +63,11 @@ def _rows_step(problem: GrayscaleProblem, rows: Rows) -> Step:
     fragments_per_row = _fragments_per_row(problem, rows)
     fragments = fragments_per_row * rows.total
     fragments_per_thread = 2 if problem.channels == 1 else 1  # As `rows_kernel_for` has it.
+    is_whole = fragments * VECTOR_BYTES == problem.pixels * problem.out_dtype.itemsize
+    is_rgb = (rows.total, rows.planes, rows.step, problem.span) == (1, 1, 3, 3 * rows.width)
     settings: Settings = {
         **_pixel_settings(problem),
+        "is_dense": is_rgb and is_whole and not problem.image_misalignment,
         "planes": rows.planes,
         "step": rows.step,
         "span": problem.span,
