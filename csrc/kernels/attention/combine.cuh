@@ -4,6 +4,7 @@
 
 #include "../element.cuh"
 #include "../ptx/pdl.cuh"
+#include "../ptx/pin.cuh"
 #include "launch.cuh"
 #include "softmax_state.cuh"
 
@@ -32,6 +33,9 @@ __global__ void __launch_bounds__(value_dim_for(INT_MAX), 1)
   SoftmaxState next_state;
   float next_values[kWarp];
   const auto load = [&](int count) {
+    // Unless it is pinned, each address is worked out anew from the kernel's parameters.
+    char* address = reinterpret_cast<char*>(const_cast<float*>(partials + column));
+    ptx::pin(address);
     next_state = {};
     if (lane < count) {
       const float2 state =
@@ -39,8 +43,11 @@ __global__ void __launch_bounds__(value_dim_for(INT_MAX), 1)
       next_state = {state.x, state.y};
     }
 #pragma unroll
-    for (int i = 0; i < kWarp; ++i)
-      next_values[i] = i < count ? partials[i * floats + column] : 0.f;
+    for (int i = 0; i < kWarp; ++i) {
+      const auto* at =
+          reinterpret_cast<const float*>(address + static_cast<uint32_t>(i * floats * 4));
+      next_values[i] = i < count ? __ldcg(at) : 0.f;
+    }
     partials += kWarp * floats;
   };
 

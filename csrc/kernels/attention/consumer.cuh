@@ -1,8 +1,8 @@
 // A consumer warpgroup: the main loop over the KV tiles, for 64 rows. For each tile it computes the
 // scores S = Q Kᵀ, their softmax P, and O += P V.
 //
-// The softmax of one tile overlaps P V of the tile before. Two consumers also play ping-pong, so
-// that the softmax of one overlaps the other's wgmmas.
+// The softmax of one tile overlaps P V of the tile before. Two consumers also play ping-pong. A
+// turn ends just before the exponentials, which then overlap the other's wgmmas and row maxima.
 #pragma once
 
 #include "../ptx/pdl.cuh"
@@ -27,7 +27,7 @@ class Consumer {
       : params_(params), index_(index), kv_(Memory<Shape>::kv_pipeline(params)) {}
 
   __device__ __forceinline__ void run() {
-    if (Shape::kConsumers > 1 && index_ == 1) sm90::pass_turn(index_);
+    if (index_ == 1) pass_turn();
     ptx::pdl_wait();
     for (int wave = 0;; ++wave) {
       const Work& work = wait_work(wave);
@@ -55,29 +55,27 @@ class Consumer {
     load_extents(work);
     wait_q();
     int stage = wait_kv();
-    turn(0);
+    wait_turn();
     issue_qk(stage);
     ptx::wgmma_wait<0>();
-    turn(1);
     finish_qk(work, range, stage, start);
-    online_softmax(acc_s_, params_.scale_log2, state, rescale, [&](int point) { turn(point); });
+    online_softmax(acc_s_, params_.scale_log2, state, rescale, [&] { pass_turn(); });
     convert_p();
 
     bool continues = false;  // whether the tile in P adds to O, and does not start a chunk
     ptx::undefine(acc_o_);
     stage = wait_kv();
     while ((start += kBlockN) < range.end) {
-      turn(0);
+      wait_turn();
       issue_qk(stage);
       const int v_stage = wait_kv();
       issue_pv(v_stage, rescale, continues);
       ptx::wgmma_wait<1>();
-      turn(1);
       finish_qk(work, range, stage, start);
       const SoftmaxState before[2] = {state[0], state[1]};
       continues = start <= range.origin || ((start - range.origin) & (params_.chunk.divisor - 1));
       if (!continues) state[0] = state[1] = {};
-      online_softmax(acc_s_, params_.scale_log2, state, rescale, [&](int point) { turn(point); });
+      online_softmax(acc_s_, params_.scale_log2, state, rescale, [&] { pass_turn(); });
       // A row_sum is never negative, so this changes nothing. It makes the next wait depend on the
       // softmax, which ptxas would otherwise schedule after the waits, where it overlaps nothing.
       kv_.phase ^= __any_sync(kAllLanes, state[0].row_sum + state[1].row_sum < 0.f);
@@ -217,11 +215,12 @@ class Consumer {
     release(kv_.empty(stage));
   }
 
-  __device__ __forceinline__ void turn(int point) const {
-    if (Shape::kConsumers > 1 && point < 3 && params_.turn_end / 10 == point + 1)
-      sm90::wait_turn(index_);
-    if (Shape::kConsumers > 1 && point > 1 && params_.turn_end % 10 == point)
-      sm90::pass_turn(index_);
+  __device__ __forceinline__ void wait_turn() const {
+    if (Shape::kConsumers > 1 && params_.consumers > 1) sm90::wait_turn(index_);
+  }
+
+  __device__ __forceinline__ void pass_turn() const {
+    if (Shape::kConsumers > 1 && params_.consumers > 1) sm90::pass_turn(index_);
   }
 
   const Params& params_;

@@ -33,8 +33,10 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
     ptx::prefetch_tensor_map(params.v);
   } else if (warp == 1) {
     // Every consumer thread reads the work, and so does the warp that loads K and V.
-    work_pipeline(0).init(0, 1, 1, consumer_warps * kWarp + 1);
-    if (threadIdx.x % kWarp < kScreenings) ptx::mbarrier_init(screening_barrier(threadIdx.x), 1);
+    work_pipeline(0).init(0, 1, 1, (consumer_warps + 1) * kWarp);
+    // Each lane of that warp arrives for its copies, and one lane also for the tile.
+    if (threadIdx.x % kWarp < kScreenings)
+      ptx::mbarrier_init(screening_barrier(threadIdx.x), kWarp + 1);
     ptx::fence_mbarrier_init();
   } else if (warp == 2) {
     if (has_cluster && ptx::elect_one()) {

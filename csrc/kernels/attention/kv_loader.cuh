@@ -96,8 +96,9 @@ class KvLoader {
         __syncwarp();
         pipeline_.advance();
       }
-      release(work_pipeline(wave).empty());
+      ptx::mbarrier_arrive(work_pipeline(wave).empty());
     }
+    ptx::mbarrier_arrive(screening_barrier(screenings_));
     if (ptx::elect_one()) {
       control().screenings[screenings_ % kScreenings].stage = -1;
       ptx::mbarrier_arrive(screening_barrier(screenings_));
@@ -153,7 +154,8 @@ class KvLoader {
     const uint32_t barrier = is_screened ? screening_barrier(screenings_) : pipeline_.full();
 
     pipeline_.producer_acquire();
-    if (__builtin_expect(!is_box, false)) gather(rows, work.key_batch, head, is_value, barrier);
+    if (__builtin_expect(!is_box, false)) gather(rows, work.key_batch, head, is_value);
+    if (is_screened) ptx::cp_async_arrive(barrier);
     if (ptx::elect_one()) {
       if (is_screened) {
         control().screenings[screenings_ % kScreenings] = {
@@ -188,7 +190,7 @@ class KvLoader {
 
   // Eight lanes copy a row's panel, in TMA's swizzle. A negative row becomes zeros.
   __device__ __forceinline__ void gather(const int (&rows)[kLaneRows], int key_batch, int head,
-                                         bool is_value, uint32_t barrier) {
+                                         bool is_value) {
     constexpr int kRowLanes = kRowBytes / kVectorBytes, kBytes = sizeof(typename Shape::Element);
     const TensorRef& tensor = is_value ? params_.v_rows : params_.k_rows;
     const int lane = threadIdx.x % kWarp, column = lane % kRowLanes * kVectorBytes / kBytes;
@@ -218,8 +220,6 @@ class KvLoader {
         }
       }
     }
-    ptx::cp_async_hold(barrier);
-    __syncwarp();
   }
 
   const Params& params_;

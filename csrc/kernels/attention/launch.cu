@@ -48,7 +48,6 @@ Params read_params(const Settings& settings, int head_dim) {
   params.consumers = settings.integer("consumers");
   params.cluster = Divider(settings.integer("cluster"));
   params.prefetches_chunk = settings.integer("prefetches_chunk");
-  params.turn_end = settings.integer("turn_end");
   params.evict_first = settings.integer("evict_first");
 
   const Sizes sizes(head_dim);

@@ -182,9 +182,6 @@ struct Params {
   bool evict_first;
   // Whether K and V are so small that at decode L2 may fetch keys which turn out to be masked.
   bool prefetches_chunk;
-  // Where a consumer ends its turn: after issuing its wgmmas (0), once S has arrived (1), or before
-  // the exponentials (2). It is negative if consumers take no turns.
-  int turn_end;
   // The softmax scale times log2(e), and the inverse of the softmax scale.
   float scale_log2, inverse_scale;
   // The least score that `scale_log2` keeps finite.

@@ -181,16 +181,14 @@ __device__ __forceinline__ void online_softmax(float (&scores)[kCount], float sc
       }
     }
   }
-  midway(2);
+  midway();
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (i == kCount / 2) midway(3);
     if (i / 2 % 2 >= kRows) continue;
     scores[i] = ptx::exp2(__fmaf_rn(scores[i], factor[i / 2 % 2], -offset[i / 2 % 2]));
     sums[i % 4] = i < 4 ? scores[i] : __fadd_rn(sums[i % 4], scores[i]);
   }
-  midway(4);
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     const float sum = __fadd_rn(sums[2 * row], sums[2 * row + 1]);

@@ -99,9 +99,9 @@ __device__ __forceinline__ void cp_async_or_zero(uint32_t to, const void* from, 
   }
 }
 
-// Keeps the mbarrier's phase open until this thread's copies so far have landed.
-__device__ __forceinline__ void cp_async_hold(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// Arrives at the mbarrier once this thread's copies so far have landed.
+__device__ __forceinline__ void cp_async_arrive(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ __forceinline__ void cp_async_commit() {

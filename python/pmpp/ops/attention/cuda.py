@@ -249,7 +249,6 @@ def _schedule(problem: AttentionProblem, card: Card, head_dim: int) -> tuple[dic
         "consumers": consumers,
         "cluster": cluster,
         "evict_first": packed_heads == problem.group and not shares_keys,
-        "turn_end": 12 if consumers > 1 else 0,
         "prefetches_chunk": problem.mask is not None and kv_bytes <= _MAX_PREFETCHED_BYTES,
         "m_blocks": m_blocks,
         "section_packs": min(section_packs, packs),
