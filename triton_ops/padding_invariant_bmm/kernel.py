@@ -27,7 +27,7 @@ class Config(NamedTuple):
 
 
 #: The largest tiles first. From 64 rows on, every card multiplies with the same instructions.
-_MMA_CONFIGS = Config(128, 128, 64, 8), Config(64, 64, 64, 4)
+_MMA_CONFIGS = Config(128, 128, 64, 4), Config(64, 64, 64, 4)
 #: Small tiles spread a few long sums over the card.
 _FMA_CONFIGS = Config(128, 64, 16, 4), Config(16, 64, 32, 2), Config(16, 16, 64, 4)
 
