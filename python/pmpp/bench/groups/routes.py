@@ -185,4 +185,5 @@ def groups(seed: int = SEED) -> list[Group]:
     ]
 
 
-GROUPS = groups()
+# The reductions' constants were tuned on the cases of `SEED` itself.
+GROUPS = groups(SEED + 1)
