@@ -17,9 +17,12 @@ SHARES = 16
 UNDEFINED = re.compile(
     r"multinomial|fractional|empty|^resize|unpool|^(scatter|index_copy|index_put|put)$|^as_strided"
 )
-#: These go out of bounds if their sizes or offsets do not match, so only their own samples run.
+#: Stretched, these go out of bounds or out of memory, so only their own samples run.
 #: `native_layer_norm` is here since the mode aligns its input only in `layer_norm`.
-UNCHECKED = re.compile(r"native_.*_norm|_batch_norm_with|_segment_reduce|embedding_bag|^_unsafe")
+UNCHECKED = re.compile(
+    r"native_.*_norm|_batch_norm_with|_segment_reduce|embedding_bag|^_unsafe"
+    r"|combinations|cartesian_prod|meshgrid"
+)
 #: The words in the name of a product, a convolution or attention.
 PRODUCT = re.compile(
     r"mm(?![a-z])|mv(?![a-z])|dot|matmul|(?<![a-z])linear(?!\d)|attention|conv(?!ert)|rnn|transformer"
