@@ -71,7 +71,8 @@ _EXCEPTIONS = {
     "qwen2_5_vl_text": {"rope_parameters": _ROTARY},
     "qwen2_vl_text": {"rope_parameters": _ROTARY},
     "qwen2_vl_vision": {"embed_dim": WIDTH},
-    "reformer": {"hash_seed": 0},
+    # It cannot pad `position_ids` to whole chunks.
+    "reformer": {"local_attn_chunk_length": 256, "lsh_attn_chunk_length": 256},
     "swin": {"window_size": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": None},
