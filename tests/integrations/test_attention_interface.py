@@ -177,6 +177,22 @@ def test_what_it_cannot_run_is_refused_by_name_and_warned_of_in_the_mode(changes
 
 
 @torch.no_grad()
+def test_sparse_attention_warns_in_decode_only():
+    sizes = {"q_lora_rank": 32, "kv_lora_rank": 32, "index_n_heads": 2, "index_topk": 2}
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v32",
+        **{"vocab_size": 9, "num_hidden_layers": 1, **SMALL, **sizes},
+        **{"num_attention_heads": 2, "num_key_value_heads": 2},
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    tokens = torch.arange(2, 7, device=DEVICE)[None]
+    with pmpp.batch_invariant():
+        model(tokens)
+        with pytest.warns(RuntimeWarning, match="sparse attention gives other bits in decode"):
+            model.generate(tokens, min_new_tokens=2, max_new_tokens=2)
+
+
+@torch.no_grad()
 def test_the_mode_replaces_eager_attention_only_where_it_is_the_default():
     batch, _ = padded(sequences(2, 7, DEVICE), "left")
     sinks, plain = pair("gpt_oss")[1], pair("llama")[1]

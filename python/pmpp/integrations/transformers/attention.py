@@ -99,6 +99,10 @@ def _attend(
     if "write_index" in kwargs:
         return batching.attend(module, q, k, v, scale, scores, kwargs), None
 
+    # A query from a later step cannot tell the keys that an indexer has left out from padding.
+    is_sparse = getattr(module, "indexer", None) is not None
+    if is_sparse and k.shape[2] > q.shape[2] and is_routed(q.device.type):
+        warn_once("sparse attention gives other bits in decode than in prefill")
     bias = kwargs.get("position_bias")
     if isinstance(mask, Layout) and not _fits(mask, q, k, bias):
         mask = mask.build(**mask.given)
