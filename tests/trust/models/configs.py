@@ -134,7 +134,8 @@ def build(models, name):
         settings |= {flag: True for flag in ("is_decoder", "causal") if hasattr(config, flag)}
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        model = kind._from_config(type(config)(**settings), dtype=torch.bfloat16).eval()
+        model = kind._from_config(type(config)(**settings), dtype=torch.bfloat16)
+    model.to(DEVICE).eval()  # A few models make their parameters on the CPU.
     for parameter in model.requires_grad_(False).parameters():
         # A bias, a gate or a layer scale that starts at zero would hide what it acts on.
         if parameter.is_floating_point() and (parameter == parameter.flatten()[:1].sum()).all():

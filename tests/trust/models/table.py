@@ -14,9 +14,14 @@ _COLUMNS = {
     FAILS: "Fail",
     SKIPPED: "Not run",
 }
-#: Causes that neither a warning nor an error names.
+_SPARSE = "a lone query cannot tell the keys that sparse attention leaves out from padding"
+#: Causes that the models' code shows, by model type.
 _KNOWN = {
+    **dict.fromkeys(["axk2", "deepseek_v32", "glm_moe_dsa"], _SPARSE),
+    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], _SPARSE),
     "codegen": "its cache rounds the keys, which it otherwise keeps in fp32",
+    "cpmant": "it puts its own prompt first, so its eager attention has padding among the tokens",
+    "roformer": "its rotary positions count the padding, which cancels only up to rounding",
     "gemma4_assistant": "it needs the states of another model",
     "gemma4_unified_assistant": "it needs the states of another model",
 }
