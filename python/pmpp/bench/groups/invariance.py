@@ -53,7 +53,7 @@ class ModeCase(Case):
 
 @dataclass(frozen=True)
 class BatchingCase(Case):
-    """Whole calls of `generate_batch`, which include making the cache and any CUDA graphs."""
+    """Whole calls of `generate_batch`, which include making the cache."""
 
     name: str
     shape: Shape

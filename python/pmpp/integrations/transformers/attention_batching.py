@@ -1,8 +1,9 @@
 """pmpp's attention under continuous batching, as in `generate_batch`.
 
-`transformers` keeps CUDA graphs, block tables and its overlap of host and GPU for FlashAttention,
-which it knows by name, and its newer versions refuse other names. So `extend` wraps the places that
-ask. The wrappers change nothing for a model with any other attention.
+`transformers` keeps block tables for FlashAttention, which it knows by name, and its newer versions
+refuse other names. So `extend` wraps the places that ask. The wrappers change nothing for a model
+with any other attention. CUDA graphs and asynchronous batching stay off by default, as for sdpa:
+some models cannot be captured, and the two together have given wrong tokens.
 """
 
 import dataclasses
@@ -166,7 +167,6 @@ def extend() -> None:
     """A place that this version of `transformers` lacks is left out."""
     for path, name, wrapper in (
         ("continuous_api.ContinuousBatchingManager", "switch_to_cb_friendly_attn", _switch),
-        ("initialization", "is_flash_attention_requested", _needs_no_mask),
         ("cache", "is_flash_attention_requested", _needs_no_mask),
         ("initialization", "ensure_decode_fast_path_is_available", _keep_block_table),
         ("initialization", "ensure_block_table_is_available", _keep_block_table),
