@@ -26,9 +26,9 @@ class Config(NamedTuple):
     num_warps: int
 
 
-#: The largest tiles first. From 64 rows on, every card multiplies with the same instructions.
-_MMA_CONFIGS = Config(128, 128, 64, 4), Config(64, 64, 64, 4)
-#: Small tiles spread a few long sums over the card.
+#: One tile for all 16-bit shapes, so that every row meets the same instructions.
+_MMA_CONFIG = Config(64, 64, 64, 4)
+#: The largest first. Small tiles spread a few long sums over the card.
 _FMA_CONFIGS = Config(128, 64, 16, 4), Config(16, 64, 32, 2), Config(16, 16, 64, 4)
 
 
@@ -107,8 +107,9 @@ def prepare(
         return is_filled and tiles(config) >= card.num_sms
 
     is_fp32 = dtype == torch.float32
-    configs = _FMA_CONFIGS if is_fp32 else _MMA_CONFIGS
-    config = config or next(filter(suits, configs), configs[-1])
+    config = config or (
+        next(filter(suits, _FMA_CONFIGS), _FMA_CONFIGS[-1]) if is_fp32 else _MMA_CONFIG
+    )
     launch = padding_invariant_bmm_kernel[(tiles(config),)]
     sizes = *problem[2:], ceil_div(m, config.BLOCK_M)
     options = {"INTERLEAVE": not is_fp32 and a_k == 1, **config._asdict()}
