@@ -37,7 +37,7 @@ def _tile(
         for axis in tl.static_range(len(AXES) - 1, -1, -1):
             shift = term % AXES[axis].taps * AXES[axis].dilation - AXES[axis].padding
             at, term = (corner[axis + 1] + shift,) + at, term // AXES[axis].taps  # type: ignore[assignment] # noqa: RUF005
-        pixels = x.load((corner[0],) + at).reshape(BLOCK_M, BLOCK_K)  # noqa: RUF005
+        pixels = x.load((corner[0],) + at).reshape(BLOCK_M, BLOCK_K)  # type: ignore[misc] # noqa: RUF005
         filters = weight.load([tap, first_column, channel]).reshape(BLOCK_N, BLOCK_K)
         if INTERPRETED:
             pixels, filters = to_fp32(pixels), to_fp32(filters)
@@ -55,7 +55,7 @@ def _tile(
         index = corner[axis] + row % x.block_shape[axis]
         place, plane = place + index * plane, plane * size
         row, has_row = row // x.block_shape[axis], has_row & (index < size)
-    image = corner[0] + row
+    image = corner[0] + row  # type: ignore[misc]
     store_tile(
         acc.T, out, bias, bias_stride, image, place, plane, has_row & (image < extent[0]),
         column, column < outputs, outputs, OUT_VECTOR, CHANNELS_LAST,

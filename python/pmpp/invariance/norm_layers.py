@@ -37,7 +37,7 @@ def instance_norm(
     scale, shift = (t if t is None else t.view(-1, *[1] * len(axes)) for t in (weight, bias))
     if x.dtype == torch.float32:
         # Less its first element, a channel has a mean that is rounded by far less than its spread.
-        result = (x - x[(..., *[slice(1)] * len(axes))]).contiguous()
+        result = (x - x[(slice(None),) * 2 + (slice(1),) * len(axes)]).contiguous()
         variance, mean = torch.var_mean(result, axes, correction=0, keepdim=True)
         scale = (variance + eps).rsqrt() * (1 if scale is None else scale)
         shift = (0 if shift is None else shift) - mean * scale

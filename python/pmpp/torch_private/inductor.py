@@ -103,7 +103,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def hint(size: int | torch.SymInt) -> int | None:
     """The value that a size had when it was traced. None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else cast("int | None", size.node.hint)
 
 
 def mutates(op: Overload) -> bool:
