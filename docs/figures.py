@@ -92,7 +92,7 @@ def machine(report: Report) -> str:
     versions = ", ".join(f"{name} {report.versions[key]}" for key, name in names.items())
     lines = [f"The figures are from an {report.card['name']}, with {versions}."]
     if not report.complete:
-        lines.append("The run was cut short, so some groups are not measured.")
+        lines.append("Some cases are not measured.")
     if failed := report.failed_cases():
         lines.append(f"These cases failed: {'; '.join(failed)}.")
     return " ".join(lines)
