@@ -14,13 +14,20 @@ def split_arguments(q, arguments):
     return [options.pop(name, None) for name in TENSORS], options
 
 
-def exact_gradients(grad, q, k, v, **arguments):
-    """Autograd's, through the forward's formula in fp64: of `q`, `k`, `v` and an additive mask."""
+def exact_gradients(grad, q, k, v, saved=None, **arguments):
+    """Autograd's, through the forward's formula in fp64: of `q`, `k`, `v` and an additive mask.
+
+    `saved` is the forward's rounded result, from which the backward op takes `(grad * result).sum`.
+    An error in that sum moves the gradients as a gradient of the log-sum-exp would.
+    """
     (mask, *others), options = split_arguments(q, arguments)
     is_additive = mask is not None and mask.dtype != torch.bool
     leaves = [x.detach().double().requires_grad_() for x in (q, k, v, mask)[: 3 + is_additive]]
-    result = formula(*(*leaves, mask)[:4], *others, None, None, widen=False, **options)[0]
-    return torch.autograd.grad(result, leaves, grad.double())
+    result, lse = formula(*(*leaves, mask)[:4], *others, None, None, widen=False, **options)
+    if saved is None:
+        return torch.autograd.grad(result, leaves, grad.double())
+    error = (grad * (result.detach() - saved)).sum(-1)
+    return torch.autograd.grad((result, lse), leaves, (grad.double(), error.float()))
 
 
 def backward_call(grad, q, k, v, **arguments):

@@ -114,7 +114,8 @@ def _derive(case, *inputs):
 
 
 def _exact(case, inputs):
-    return exact_gradients(inputs[0], *inputs[3:6], **_arguments(case, inputs))
+    saved = None if case.backend == "torch" else inputs[1]  # The formula computes it anew.
+    return exact_gradients(inputs[0], *inputs[3:6], saved, **_arguments(case, inputs))
 
 
 def _judge(case, results, *inputs):
