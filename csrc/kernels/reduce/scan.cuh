@@ -132,8 +132,16 @@ __device__ __forceinline__ void find_origin(const ScanParams& params, const T* x
   }
 }
 
+// The code for Blackwell spills if it has to fit four CTAs on an SM.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kResidents = 3;
+#else
+constexpr int kResidents = 4;
+#endif
+
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) scan(const __grid_constant__ ScanParams params) {
+__global__ void __launch_bounds__(kThreads, kResidents)
+    scan(const __grid_constant__ ScanParams params) {
   __shared__ float tile[kThreads * (kRun + 1)];
   __shared__ long long origins[kThreads];
   __shared__ double carries[kThreads];
