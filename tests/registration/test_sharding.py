@@ -87,5 +87,6 @@ def test_rules_are_registered_when_dtensor_is_imported_later():
 
         from torch.distributed.tensor import DTensor
         rules = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
-        assert sum(op.namespace == "pmpp" for op in rules) == 3
+        found = {op.name() for op in rules if op.namespace == "pmpp"}
+        assert found == {"pmpp::vadd", "pmpp::grayscale", "pmpp::matmul", "pmpp::sample"}
     """)

@@ -40,8 +40,9 @@ _ON_CPU = {
     "max.NaN": lambda a, b: ops.maximum(a, b),
     "min.NaN": lambda a, b: ops.minimum(a, b),
     "cvt.rmi.f32": lambda x: ops.floor(x),
+    # Inductor cannot fold the real instruction into a constant or an index, and `copysign` neither.
     "cvt.rn.bf16x2": lambda x, zero: ops.to_dtype(
-        arithmetic.narrowed(x, torch.bfloat16), torch.float32
+        arithmetic.narrowed(ops.copysign(x, x), torch.bfloat16), torch.float32
     ),
     "cvt.rni.f32": lambda x: ops.round(x),
 }

@@ -7,6 +7,7 @@ import torch
 
 import pmpp
 from pmpp.catalog import ALL
+from support.attention_backward import BAND
 
 _OPS = {op.name: op for op in ALL}
 
@@ -38,7 +39,7 @@ def _mask(random):
 
 def _extents(random):
     """Those of any bias of this shape, which hides no key."""
-    return torch.ops.pmpp._mask_extents(random(40, 40), backend="torch")
+    return _OPS["_mask_extents"].formula(random(40, 40), None, **BAND)
 
 
 _WEIGHTS, _HEADS = (3, 64, 64), (1, 2, 40, 32)
