@@ -59,6 +59,7 @@ CALLS = {
     "over K": _call("_grouped_over_k", (40, 64), (64, 40), _offsets),
     "gated": _call("gated_matmul", (16, 64), (64, 64), (64, 64)),
     "gated with sums": _call("_gated_matmul_with_sums", (64, 64), _WEIGHTS, _WEIGHTS, _offsets),
+    "mask extents": _call("_mask_extents", _mask),
     "attention, masked and split": _call(
         "_attention", (1, 4, 1, 32), (1, 2, 2100, 32), (1, 2, 2100, 32), _mask, scale=0.2
     ),
