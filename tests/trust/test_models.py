@@ -90,6 +90,12 @@ def test_a_fault_of_the_mode_is_found(monkeypatch, fault, check, detail):
     assert table.is_unexpected({"name": "bert", **result})
 
 
+@pytest.mark.parametrize(("check", "is_unexpected"), [("decode", False), ("batch", True)])
+def test_a_known_cause_excuses_only_its_own_check(check, is_unexpected):
+    result = {"name": "codegen", "warnings": [], "checks": {check: (checks.FAILS, "from h.0")}}
+    assert table.is_unexpected(result) == is_unexpected
+
+
 def _die_on_bert(model, folder):
     if model[1] == "bert":
         os._exit(3)

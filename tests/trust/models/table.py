@@ -15,16 +15,23 @@ _COLUMNS = {
     SKIPPED: "Not run",
 }
 _SPARSE = "a lone query cannot tell the keys that sparse attention leaves out from padding"
-#: Causes that the models' code shows, by model type.
+#: Causes that the models' code shows, by model type, each with the one check that it explains.
 _KNOWN = {
-    **dict.fromkeys(["axk2", "deepseek_v32", "glm_moe_dsa"], _SPARSE),
-    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], _SPARSE),
-    "codegen": "its cache rounds the keys, which it otherwise keeps in fp32",
-    "cpmant": "it puts its own prompt first, so its eager attention has padding among the tokens",
-    "roformer": "its rotary positions count the padding, which cancels only up to rounding",
-    "gemma4_assistant": "it needs the states of another model",
-    "gemma4_unified_assistant": "it needs the states of another model",
+    **dict.fromkeys(["axk2", "deepseek_v32", "glm_moe_dsa"], ("decode", _SPARSE)),
+    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], ("decode", _SPARSE)),
+    "codegen": ("decode", "its cache rounds the keys, which it otherwise keeps in fp32"),
+    "cpmant": (
+        "left padding",
+        "it puts its own prompt first, so its eager attention has padding among the tokens",
+    ),
+    "roformer": (
+        "left padding",
+        "its rotary positions count the padding, which cancels only up to rounding",
+    ),
 }
+_NOT_RUN = dict.fromkeys(
+    ["gemma4_assistant", "gemma4_unified_assistant"], "it needs the states of another model"
+)
 _METHOD = """\
 # Table of models
 
@@ -49,9 +56,12 @@ def verdict(result):
 
 
 def is_unexpected(result):
-    """A warning of the mode or a known cause excuses other bits, and nothing else."""
-    is_excused = result["warnings"] or result["name"] in _KNOWN
-    return any(not (is_excused and x.startswith("from ")) for x in _with(result, FAILS).values())
+    """Other bits are excused by a warning of the mode, or in the check that has a known cause."""
+    known, _ = _KNOWN.get(result["name"], (None, None))
+    return any(
+        not ((result["warnings"] or check == known) and detail.startswith("from "))
+        for check, detail in _with(result, FAILS).items()
+    )
 
 
 def line(result):
@@ -85,7 +95,8 @@ def _why_it_fails(result):
         r"^from (the input of )?\S+ \((\w+)\).*", r"\1`\2`", next(iter(failed.values()))
     )
     if not is_unexpected(result):
-        detail = _KNOWN.get(result["name"]) or f"warns that {_shortened(result['warnings'][0])}"
+        known = _KNOWN.get(result["name"])
+        detail = known[1] if known else f"warns that {_shortened(result['warnings'][0])}"
     elif detail.endswith("`"):
         detail = f"bits differ from {detail} on, with no warning"
     return f"{', '.join(failed).capitalize()}: {detail}"
@@ -94,7 +105,7 @@ def _why_it_fails(result):
 def _why_skipped(result):
     skipped = _with(result, SKIPPED)
     if verdict(result) == SKIPPED:
-        return f"All: {_KNOWN.get(result['name']) or next(iter(skipped.values()))}"
+        return f"All: {_NOT_RUN.get(result['name']) or next(iter(skipped.values()))}"
     return ", ".join(skipped).capitalize()
 
 
