@@ -53,7 +53,7 @@ def _product(
         product, alpha = a.new_zeros(shape, dtype=torch.float32), 1
     else:
         product = matmul(a, b, out_dtype=torch.float32)
-    result = product.new_empty(shape, dtype=dtype)
+    result = product if dtype == torch.float32 else product.new_empty(shape, dtype=dtype)
     if addend is None:
         return torch.mul(product, alpha, out=result)
     scaled = addend if holds(beta == 1) else addend.float() * beta
