@@ -1,6 +1,7 @@
 """`attn_implementation="pmpp"`, and a default attention in the mode, compute what eager does."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -67,15 +68,65 @@ def test_chunks_and_decoding(name, kind):
     assert torch.equal(ours.generate(**batch, **settings), eager.generate(**batch, **settings))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])
-def test_continuous_batching(name):
-    (ours, eager), rows = pair(name), sequences(3, 14, DEVICE)
-    found = generate_batch(ours, rows, 4, page=4, max_batch_tokens=9)
-    assert ours.config._attn_implementation == "pmpp"
+def assert_batches_as_eager(ours, eager, **settings):
+    rows = sequences(3, 14, ours.device)
+    found = generate_batch(ours, rows, 4, page=4, max_batch_tokens=9, **settings)
     for row, (tokens, log_probabilities) in zip(rows, found, strict=True):
         logits = eager(torch.cat([row, row.new_tensor(tokens[:-1])])[None]).logits[0, -4:]
         assert tokens == logits.argmax(1).tolist()
         assert_near(logits.new_tensor(log_probabilities), logits.log_softmax(1).amax(1))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])
+def test_continuous_batching(name):
+    ours, eager = pair(name)
+    assert_batches_as_eager(ours, eager)
+    assert ours.config._attn_implementation == "pmpp"
+
+
+@pytest.mark.gpu
+def test_continuous_batching_on_the_cpu_beside_a_gpu():
+    assert_batches_as_eager(*(model.cpu() for model in pair("llama")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reads_a_tensor", [False, True])
+def test_batching_replays_graphs_unless_the_model_cannot_be_captured(reads_a_tensor, caplog):
+    ours, eager = pair("llama")
+    if reads_a_tensor:
+        ours.model.norm.register_forward_pre_hook(lambda _, x: x if x[0].any() else None)
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", side_effect=replay, autospec=True
+    ) as spy:
+        with caplog.at_level("INFO", "pmpp"):
+            assert_batches_as_eager(ours, eager)
+        assert spy.called != reads_a_tensor
+    assert ("runs without CUDA graphs" in caplog.text) == reads_a_tensor
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_step_waits_for_inputs_that_a_busy_gpu_clears_late(name, monkeypatch):
+    inputs = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    reset = inputs.reset
+
+    def late(self):
+        torch.cuda._sleep(200_000_000)
+        reset(self)
+
+    monkeypatch.setattr(inputs, "reset", late)
+    assert_batches_as_eager(*pair(name))
+
+
+@pytest.mark.gpu
+def test_a_kept_manager_does_not_replay_torchs_kernels_in_the_mode():
+    model, rows = pair("llama")[0], sequences(3, 14, DEVICE)
+    with pmpp.batch_invariant():
+        expected = generate_batch(model, rows, 3)
+    assert generate_batch(model, rows, 3, keep=True) != expected
+    with pmpp.batch_invariant():
+        assert generate_batch(model, rows, 3) == expected
 
 
 @pytest.mark.parametrize("has_lengths", [False, True])

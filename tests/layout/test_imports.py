@@ -26,7 +26,10 @@ ALLOWED = {
     "tuning": {"core", "native", "files", "bench.timing"},
     "catalog": {"core", "ops", "registration", "tuning"},
     "nn": {"torch_private"},
-    "integrations": {"torch_private", "nn", "ops", "invariance", "registration.after_import"},
+    "integrations": {
+        *("torch_private", "nn", "ops", "invariance"),
+        *("graphs.recording", "registration.after_import"),
+    },
     "compiler": {"core", "torch_private", "problems", "ops", "invariance"},
     "graphs": {"torch_private", "invariance.state"},
     "invariance": {*BELOW_OPS, "native", "problems", "ops", "registration.after_import"},

@@ -2,8 +2,7 @@
 
 `transformers` keeps block tables for FlashAttention, which it knows by name, and its newer versions
 refuse other names. So `extend` wraps the places that ask. The wrappers change nothing for a model
-with any other attention. CUDA graphs and asynchronous batching stay off by default, as for sdpa:
-some models cannot be captured, and the two together have given wrong tokens.
+with any other attention.
 """
 
 import dataclasses
@@ -15,9 +14,11 @@ from typing import Any
 
 import torch
 
+from pmpp.integrations.transformers import batching_graphs as graphs
 from pmpp.integrations.transformers.attention_choice import (
     NAME,
     PAGED_NAME,
+    is_ours,
     leaves_masks_unread,
     takes_over,
 )
@@ -112,10 +113,6 @@ def _only(value: Any) -> Any:
     return value["full_attention"] if isinstance(value, dict) else value
 
 
-def _is_ours(config: Any) -> bool:
-    return config is not None and config._attn_implementation in (NAME, PAGED_NAME)
-
-
 def _switch(
     theirs: Callable[..., Any], manager: Any, model: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -123,9 +120,10 @@ def _switch(
     name, kind = model.config._attn_implementation, type(model.config.get_text_config())
     is_taken = takes_over(name, kind, model.device.type) and leaves_masks_unread(kind)
     # A manager that is kept for later calls has no masks, and so needs pmpp's attention for good.
-    if not (_is_ours(model.config) or is_taken or manager in _MANAGERS):
+    if not (is_ours(model.config) or is_taken or manager in _MANAGERS):
         return theirs(manager, model, *args, **kwargs)  # type: ignore[no-any-return]
     _MANAGERS.add(manager)
+    graphs.note_model(model)
     # Older versions build masks under a name that lacks the prefix, and newer ones warn of it.
     has_prefix = "paged|sdpa" in sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     if name != (target := PAGED_NAME if has_prefix else NAME):
@@ -134,13 +132,13 @@ def _switch(
 
 
 def _needs_no_mask(theirs: Callable[..., bool], config: Any = None, **kwargs: Any) -> bool:
-    return _is_ours(config) or theirs(config, **kwargs)
+    return is_ours(config) or theirs(config, **kwargs)
 
 
 def _keep_block_table(theirs: Callable[..., Any], config: Any, settings: Any, *args: Any) -> None:
     """Turns the table off only for layers that have none. Older caches see to that themselves."""
     module = sys.modules[theirs.__module__]
-    if not _is_ours(config):
+    if not is_ours(config):
         theirs(config, settings, *args)
     elif allocators := getattr(module, "ATTN_TYPE_TO_ALLOCATOR", None):
         kinds = module.group_layers_by_attn_type(config)
@@ -150,17 +148,8 @@ def _keep_block_table(theirs: Callable[..., Any], config: Any, settings: Any, *a
 
 def _step(theirs: Callable[..., Any], runner: Any, model: Any, batch_data: Any, *args: Any) -> Any:
     return theirs(
-        runner, model, _with_pages(batch_data) if _is_ours(model.config) else batch_data, *args
+        runner, model, _with_pages(batch_data) if is_ours(model.config) else batch_data, *args
     )
-
-
-def _warm_up(
-    theirs: Callable[..., Any], runner: Any, model: Any, num_q_tokens: int, max_kv_read: int | None
-) -> Any:
-    """Older versions attend to a sequence that fills the whole cache, which takes many seconds."""
-    if max_kv_read is not None and _is_ours(model.config):
-        max_kv_read = min(max_kv_read, runner.cb_config.kv_padding_interval_size)
-    return theirs(runner, model, num_q_tokens, max_kv_read)
 
 
 def extend() -> None:
@@ -171,7 +160,11 @@ def extend() -> None:
         ("initialization", "ensure_decode_fast_path_is_available", _keep_block_table),
         ("initialization", "ensure_block_table_is_available", _keep_block_table),
         ("model_runner.ModelRunner", "_forward_process_and_sample", _step),
-        ("model_runner.ModelRunner", "run_one_warmup", _warm_up),
+        ("initialization", "is_flash_attention_requested", graphs.defaults_to_graphs),
+        ("model_runner.ModelRunner", "_capture_graph", graphs.capture),
+        ("model_runner.ModelRunner", "run_one_warmup", graphs.warm_up),
+        ("input_outputs.ContinuousBatchingIOs", "_get_graph_key", graphs.graph_key),
+        ("continuous_api.ContinuousBatchProcessor", "_generation_step", graphs.step),
     ):
         owner: Any = sys.modules[MODULE]
         for part in path.split("."):

@@ -15,6 +15,10 @@ NAME, PAGED_NAME = "pmpp", "paged|pmpp"
 DEFAULTS = "sdpa", "eager", "paged|sdpa", "paged|eager"
 
 
+def is_ours(config: Any) -> bool:
+    return config is not None and config._attn_implementation in (NAME, PAGED_NAME)
+
+
 @constant_when_compiled  # Every compiled graph is already guarded on the mode.
 def is_routed(device_type: str) -> bool:
     """Whether the calling thread is in the mode, and the mode serves this type of device."""
