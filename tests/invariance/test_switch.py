@@ -160,6 +160,26 @@ def test_what_is_not_covered_runs_on_torch_with_one_warning(device, name, call):
     assert len(caught) == 1 and f"aten::{name} runs on torch" in str(caught[0].message)
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("linalg_multi_dot", lambda *xs: torch.linalg.multi_dot(xs)),
+        ("einsum", lambda *xs: torch.ops.aten.einsum("ij,jk,kl->il", xs, path=[1, 2, 0, 1])),
+    ],
+)
+def test_a_chain_of_products_that_is_ordered_by_size_warns(device, name, call):  # noqa: F811
+    x = torch.randn(8, 8, device=device, requires_grad=True)
+    with pmpp.batch_invariant(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "pmpp")
+        torch.linalg.multi_dot([x, x]), torch.einsum("ij,jk->ik", x, x)
+        with pytest.warns(RuntimeWarning, match=f"aten::{name} orders its products"):
+            found = call(x, x, x)
+    expected = x @ x @ x
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    gradients = (torch.autograd.grad(each.sum(), x) for each in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def test_exact_sums_need_no_warning(device):  # noqa: F811
     x = torch.ones(3, 4, dtype=torch.bool, device=device)
     with pmpp.batch_invariant():

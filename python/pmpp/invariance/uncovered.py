@@ -1,11 +1,14 @@
 """Ops whose bits may follow the batch or the run, and for which the mode has only a warning."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from pmpp.invariance.routes import Uncovered, is_exact, route
+from pmpp.invariance.routes import Level, Uncovered, is_exact, route
+from pmpp.invariance.warning import warn_once
+from pmpp.torch_private.checkpoints import is_in_backward
 from pmpp.torch_private.overrides import kernels_of
 
 aten = torch.ops.aten
@@ -45,6 +48,31 @@ for _names, _reason in (
     (_BATCH_NORM, "pmpp's batch_norm did not take the call"),
 ):
     route(*kernels_of(_names.split()))(functools.partial(_refuse, _reason))
+
+
+def _warn_of_order(name: str) -> Any:
+    """The products themselves still run on pmpp."""
+    if not is_in_backward():
+        text = f"aten::{name} orders its products by their sizes"
+        warn_once(name, f"{text}. Its bits may depend on the batch")
+    return NotImplemented
+
+
+def _chain(name: str, matrices: Sequence[torch.Tensor], **_: Any) -> Any:
+    return _warn_of_order(name) if len(matrices) > 2 else NotImplemented
+
+
+for _packet in aten.linalg_multi_dot, aten.chain_matmul:
+    route(_packet.default, _packet.out, level=Level.COMPOSITE)(
+        functools.partial(_chain, _packet.__name__)
+    )
+
+
+@route(aten.einsum.default, level=Level.COMPOSITE)
+def _einsum(equation: str, operands: Any, *, path: Sequence[int] | None = None) -> Any:
+    """There is a path only for three operands or more, and only if opt_einsum is installed."""
+    return NotImplemented if path is None else _warn_of_order("einsum")
+
 
 _ATOMICS = "it adds with atomics"
 
