@@ -49,8 +49,9 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
   }
   __syncthreads();
   ptx::pdl_launch_dependents();
-  // No CTA sends a chunk before the barrier for it exists. The producers need not wait for that.
-  if (has_cluster) ptx::cluster_arrive();
+  // No CTA sends a chunk before the barrier for it exists. Only the consumers have to wait for
+  // that, but racecheck hangs unless all warps do so together.
+  if (has_cluster) ptx::cluster_sync();
 
   if (warp < 4) {
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -63,10 +64,7 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
       __syncwarp();
       screen_tiles<Shape>(params);
     }
-    __syncwarp();
-    if (has_cluster) ptx::cluster_wait();
   } else {
-    if (has_cluster) ptx::cluster_wait();
     if constexpr (Shape::kConsumers > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
     // A lone consumer's index is a constant, so that Q's 16 wgmma descriptors need no registers.
     const int consumer = Shape::kConsumers > 1 ? warp / 4 - 1 : 0;

@@ -85,8 +85,9 @@ __device__ __forceinline__ void screen_tiles(const Params& params) {
         }
       }
       ptx::fence_proxy_async();
-      ptx::named_barrier_sync<3>(kScreeningThreads);
     }
+    // With nothing to clear the vote above would do, but racecheck does not count it as a barrier.
+    ptx::named_barrier_sync<3>(kScreeningThreads);
     if (thread == 0) {
       ptx::fence_proxy_async();
       ptx::mbarrier_arrive(pipeline.full(tile.stage));

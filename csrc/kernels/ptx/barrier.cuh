@@ -94,15 +94,10 @@ __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
 }
 
 // The arrival is relaxed, so the only writes that this orders are those of `fence_mbarrier_init`.
-__device__ __forceinline__ void cluster_arrive() {
+__device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
-
-__device__ __forceinline__ void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // True in one lane of a converged warp. The compiler keeps the branch on uniform registers.
 __device__ __forceinline__ bool elect_one() {
