@@ -70,7 +70,8 @@ def faults_of(info, where):
         trials = [*opinfo.trials(info, samples, info.name)]
     for dtype in {torch.float32, torch.bfloat16} & set(info.supported_dtypes(where)):
         for trial in (each.to(where, dtype) for each in trials):
-            if (found := opinfo.difference(trial)) and not is_warned_of(trial):
+            # A stretched call may go to torch, whose attention faults on a misaligned input.
+            if not is_warned_of(trial) and (found := opinfo.difference(trial)):
                 yield f"{info.full_name} in {dtype} follows {found}: {trial}"
                 break
 

@@ -148,6 +148,11 @@ def test_the_torch_back_end_does_not_recurse(device):  # noqa: F811
         ("linalg_solve_triangular", lambda x: torch.linalg.solve_triangular(x, x, upper=True)),
         ("native_batch_norm", lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0, 1)[0]),
         ("cumprod", lambda x: x.cumprod(1)),
+        ("_softmax_backward_data", lambda x: torch._softmax_backward_data(x, x, 3, x.dtype)),
+        (
+            "embedding_renorm_",
+            lambda x: torch.embedding_renorm_(x[0, 0] * 1, x[0, 0].argmax()[None] // 8, 1, 2),
+        ),
     ],
 )
 def test_what_is_not_covered_runs_on_torch_with_one_warning(device, name, call):  # noqa: F811

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 #: Each stands for all of its forms. An op that the installed torch lacks is passed over.
 _WITHOUT_KERNEL = """
     prod cumprod cumprod_ _logcumsumexp _masked_softmax _cdist_forward _euclidean_dist
+    _softmax_backward_data _log_softmax_backward_data embedding_renorm_
     _scaled_mm _scaled_mm_v2 _scaled_addmm _scaled_addmm_ _scaled_grouped_mm _scaled_grouped_mm_v2
     _weight_int4pack_mm _weight_int8pack_mm _mixed_dtypes_linear _foreach_mm _cslt_sparse_mm
     _sparse_semi_structured_mm _sparse_semi_structured_addmm _sparse_semi_structured_linear
