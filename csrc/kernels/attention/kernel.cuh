@@ -39,8 +39,9 @@ __global__ void __launch_bounds__((Shape::kConsumers + 1) * kWarpgroup, 1)
       ptx::mbarrier_init(screening_barrier(threadIdx.x), kWarp + 1);
     ptx::fence_mbarrier_init();
   } else if (warp == 2) {
-    if (has_cluster && ptx::elect_one()) {
-      ptx::mbarrier_init(address_of(&control().chunks_barrier), 1);
+    if (ptx::elect_one()) {
+      if (has_cluster) ptx::mbarrier_init(address_of(&control().chunks_barrier), 1);
+      ptx::mbarrier_init(address_of(&control().screened_barrier), kScreeningThreads);
       ptx::fence_mbarrier_init();
     }
     q_pipeline().init(0, 1, 1, consumer_warps);

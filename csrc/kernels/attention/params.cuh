@@ -245,6 +245,8 @@ struct alignas(sm90::kSwizzleAlignment) Control {
   uint64_t chunks_barrier;
   // Each completes when the tile of its screening has landed.
   uint64_t screening_barriers[kScreenings];
+  // Completes when every screening thread has finished with a tile.
+  uint64_t screened_barrier;
   Screening screenings[kScreenings];
   Work work[kWorkStages];
 };

@@ -86,9 +86,11 @@ __device__ __forceinline__ void screen_tiles(const Params& params) {
       }
       ptx::fence_proxy_async();
     }
-    // With nothing to clear the vote above would do, but racecheck does not count it as a barrier.
-    ptx::named_barrier_sync<3>(kScreeningThreads);
+    // A named barrier would do, but racecheck does not follow one on to the next mbarrier.
+    const uint32_t screened = address_of(&control().screened_barrier);
+    ptx::mbarrier_arrive(screened);
     if (thread == 0) {
+      ptx::mbarrier_wait(screened, index % 2);
       ptx::fence_proxy_async();
       ptx::mbarrier_arrive(pipeline.full(tile.stage));
     }
