@@ -147,6 +147,7 @@ def test_the_torch_back_end_does_not_recurse(device):  # noqa: F811
         ("_fft_r2c", lambda x: torch.fft.rfft(x).real),
         ("linalg_solve_triangular", lambda x: torch.linalg.solve_triangular(x, x, upper=True)),
         ("native_batch_norm", lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0, 1)[0]),
+        ("_linalg_eigvals", lambda x: torch.linalg.eigvals(x).real),
         ("cumprod", lambda x: x.cumprod(1)),
         ("_softmax_backward_data", lambda x: torch._softmax_backward_data(x, x, 3, x.dtype)),
         (

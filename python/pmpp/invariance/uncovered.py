@@ -25,6 +25,7 @@ _WITHOUT_KERNEL = """
     linalg_ldl_solve linalg_lstsq linalg_inv_ex cholesky_inverse _linalg_det _linalg_slogdet
     cholesky linalg_cholesky_ex linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex geqrf
     linalg_qr ormqr linalg_householder_product _linalg_eigh linalg_eig _linalg_svd linalg_matrix_exp
+    linalg_eigvals _linalg_eigvals
 """
 #: Reached from TorchScript, `vmap`, graphs that were traced with the mode off, and direct calls.
 _ATTENTION = """
