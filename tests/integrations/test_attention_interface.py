@@ -1,6 +1,8 @@
 """`attn_implementation="pmpp"`, and a default attention in the mode, compute what eager does."""
 
 import copy
+import importlib
+import operator
 from unittest import mock
 
 import pytest
@@ -20,6 +22,7 @@ from support.tiny_models import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pmpp
+from pmpp.integrations.transformers import attention_batching
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("error:pmpp")]
@@ -82,6 +85,21 @@ def test_continuous_batching(name):
     ours, eager = pair(name)
     assert_batches_as_eager(ours, eager)
     assert ours.config._attn_implementation == "pmpp"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "continuous_api.ContinuousBatchProcessor._generation_step",
+        "initialization.is_flash_attention_requested",
+        "input_outputs.ContinuousBatchingIOs._get_graph_key",
+        "model_runner.ModelRunner._capture_graph",
+        "model_runner.ModelRunner.run_one_warmup",
+    ],
+)
+def test_this_version_has_each_place_that_safe_graphs_need(path):
+    function = operator.attrgetter(path)(importlib.import_module(attention_batching.MODULE))
+    assert function.__code__.co_filename == attention_batching.__file__
 
 
 @pytest.mark.gpu
