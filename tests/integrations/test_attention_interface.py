@@ -71,9 +71,9 @@ def test_chunks_and_decoding(name, kind):
     assert torch.equal(ours.generate(**batch, **settings), eager.generate(**batch, **settings))
 
 
-def assert_batches_as_eager(ours, eager, **settings):
+def assert_batches_as_eager(ours, eager):
     rows = sequences(3, 14, ours.device)
-    found = generate_batch(ours, rows, 4, page=4, max_batch_tokens=9, **settings)
+    found = generate_batch(ours, rows, 4, page=4, max_batch_tokens=9)
     for row, (tokens, log_probabilities) in zip(rows, found, strict=True):
         logits = eager(torch.cat([row, row.new_tensor(tokens[:-1])])[None]).logits[0, -4:]
         assert tokens == logits.argmax(1).tolist()

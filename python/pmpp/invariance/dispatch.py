@@ -9,9 +9,8 @@ import torch
 from pmpp.core.unrouted import is_unrouted, unrouted
 from pmpp.invariance.routes import Level, Route, Uncovered
 from pmpp.invariance.state import is_batch_invariant_enabled
-from pmpp.invariance.warning import warn_once
+from pmpp.invariance.warning import warn_of_op
 from pmpp.torch_private import overrides
-from pmpp.torch_private.checkpoints import is_in_backward
 from pmpp.torch_private.dispatch import Overload, no_autocast
 from pmpp.torch_private.tracers import never_compile
 
@@ -90,10 +89,7 @@ def _serve(
         return result
     with unrouted():
         result = on_torch()
-    if not is_in_backward():  # The promise is about outputs.
-        name = route.overload.overloadpacket.__name__
-        text = f"aten::{name} runs on torch's kernel, since {reason}"
-        warn_once(name, f"{text}. Its bits may depend on the batch")
+    warn_of_op(route.overload.overloadpacket.__name__, f"runs on torch's kernel, since {reason}")
     return result
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from pmpp.invariance.routes import Level, Uncovered, is_exact, route
-from pmpp.invariance.warning import warn_once
-from pmpp.torch_private.checkpoints import is_in_backward
+from pmpp.invariance.warning import warn_of_op
 from pmpp.torch_private.overrides import kernels_of
 
 aten = torch.ops.aten
@@ -54,9 +53,7 @@ for _names, _reason in (
 
 def _warn_of_order(name: str) -> Any:
     """The products themselves still run on pmpp."""
-    if not is_in_backward():
-        text = f"aten::{name} orders its products by their sizes"
-        warn_once(name, f"{text}. Its bits may depend on the batch")
+    warn_of_op(name, "orders its products by their sizes")
     return NotImplemented
 
 

@@ -1,8 +1,8 @@
 """pmpp's attention under continuous batching, as in `generate_batch`.
 
 `transformers` keeps block tables for FlashAttention, which it knows by name, and its newer versions
-refuse other names. So `extend` wraps the places that ask. The wrappers change nothing for a model
-with any other attention.
+refuse other names. So `extend` wraps the places that ask. For a model with any other attention,
+the wrappers only keep the mode's CUDA graphs apart from the others.
 """
 
 import dataclasses
